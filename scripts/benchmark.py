@@ -35,6 +35,7 @@ SECTIONS = [
     "accuracy.vector_fields",
     "accuracy.granger",
     "accuracy.hard_series",
+    "accuracy.leaks",
     "accuracy.known_graphs",
 ]
 

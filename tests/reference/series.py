@@ -26,6 +26,31 @@ def selected(edges):
     return set(edges.loc[edges["selected"], ["cause", "effect"]].itertuples(index=False, name=None))
 
 
+def significant(edges):
+    return selected(edges.assign(selected=edges["significant"]))
+
+
+def path(nodes, length, weight, memory=0.5):
+    """The weights of a VAR(1), by cause and effect, in which each of the first nodes drives the next."""
+    weights = memory * np.eye(nodes)
+    weights[range(length - 1), range(1, length)] = weight
+    return weights
+
+
+def var(seed, weights, steps):
+    x = np.random.default_rng(seed).normal(size=(steps + 50, len(weights)))
+    for t in range(1, len(x)):
+        x[t] += x[t - 1] @ weights
+    return x[50:]
+
+
+def noisy_mediator(seed):
+    """x0 drives x1 and x1 drives x2, but x1 is measured with noise."""
+    x = var(seed, path(4, 3, 0.7), 2500)
+    x[:, 1] += np.random.default_rng(seed + 999).normal(size=len(x))
+    return x
+
+
 def best(edges, count):
     return set(edges[["cause", "effect"]].head(count).itertuples(index=False, name=None))
 

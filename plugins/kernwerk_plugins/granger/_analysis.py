@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -13,45 +13,42 @@ from torch import Tensor
 
 from kernwerk import KernwerkError, Ranks, check_device
 from kernwerk.utils import check_settings, warn
-from kernwerk_plugins.granger._cleaning import clean
+from kernwerk_plugins.granger._cleaning import clean, difference_integrated
 from kernwerk_plugins.granger._design import Design, allowed_edges, make_series, possible_edges
 from kernwerk_plugins.granger._diagnostics import (
     dependent_effects,
+    note_twins,
     plan_memory,
     warn_of_columns,
     warn_of_edges,
     warn_of_missing_values,
+    warn_of_smoothing,
     warn_of_weak_results,
 )
-from kernwerk_plugins.granger._effects import Effects, estimate_effects
+from kernwerk_plugins.granger._inference import Graph, Inference, infer_edges, linear_graph
+from kernwerk_plugins.granger._lags import choose_lags
+from kernwerk_plugins.granger._measurement import measure_roughness
 from kernwerk_plugins.granger._messages import Messages
 from kernwerk_plugins.granger._panel import ColumnRoles, Panel, apply_transforms, check_rows, read_panel
 from kernwerk_plugins.granger._ranking import DenseModel, edge_scores, fit_dense
-from kernwerk_plugins.granger._regression import Regression
-from kernwerk_plugins.granger._result import (
-    GrangerResult,
+from kernwerk_plugins.granger._result import GrangerResult, shown_edges
+from kernwerk_plugins.granger._same_step import same_step_scores
+from kernwerk_plugins.granger._seasons import periods_of
+from kernwerk_plugins.granger._significance import EdgeTests
+from kernwerk_plugins.granger._sparse import (
+    SparseModel,
+    fall_back,
+    fit_additive,
+    own_past_errors,
+    try_joint,
+)
+from kernwerk_plugins.granger._tables import (
+    edge_columns,
     edge_table,
     node_table,
     output_kernel_tables,
     same_step_table,
     shape_table,
-    shown_edges,
-)
-from kernwerk_plugins.granger._seasons import periods_of
-from kernwerk_plugins.granger._significance import (
-    EdgeTests,
-    edge_stability,
-    edge_tests,
-    same_step_p_values,
-    same_step_scores,
-)
-from kernwerk_plugins.granger._sparse import (
-    SparseModel,
-    choose_lags,
-    fall_back,
-    fit_additive,
-    own_past_errors,
-    try_joint,
 )
 from kernwerk_plugins.kernels import RBF, Linear, as_kernels
 
@@ -87,12 +84,13 @@ def granger(
     progress: Callable[[str], None] | None = None,
     ranks: Ranks | None = None,
 ) -> GrangerResult:
-    """Find which nodes' past helps to predict which others, given the past of all the rest.
+    """Find which nodes' past helps to predict which others, and select the edges that no leak explains.
 
     Args:
         frame: A frame with a row for each time, an array of (time, channels) or (trials, time, channels), or
             a list of trials. Masked cells are missing.
-        lags: The number of past steps to use. "auto" chooses among 1, 2, 3, 5 and 8 by held-out error.
+        lags: The number of past steps to use. "auto" chooses among 1, 2, 3, 5 and 8 by held-out error,
+            and adds single delays of up to 168 steps that stand out.
         time: The column of numbers or dates that orders the rows, or several, such as ["year", "month"]. By
             default the index or a column that shows itself to be the time, or else the order of the rows.
         trial: The column that names each row's trial or subject. No lag crosses trials. By default, if
@@ -103,11 +101,11 @@ def granger(
         covariates: Columns that are controlled for, at the same step and at each lag, and get no edges.
         transform: "log", "diff" or "rank", a list of these in order, or a mapping from columns to either.
         seasons: "auto" to find seasons, False for none, or one or several periods in steps.
-        trends: Whether to find trends and level shifts, and to control for them.
+        trends: Whether to control for trends and level shifts, and to difference series that drift smoothly.
         causes: The only nodes that may be causes, by name or pattern.
         forbidden: Pairs (cause, effect) that cannot be edges. Either may be a pattern.
         min_gain: Select only edges that remove more than this share of the effect's held-out error.
-        stability: The number of windows, each of half the rows, in which to select the edges again.
+        stability: The number of windows, each of half the rows, in which to test the edges again.
         kernels: Kernels or their names. By default linear and RBF.
         form: "additive" for a sum of kernels on single causes, "joint" for one kernel on all causes, or
             "auto" to choose for each node by held-out error.
@@ -151,6 +149,9 @@ def granger(
 
     # 2. Take out what would make false edges, or hide true ones.
     messages.progress("looking for outliers, seasons and trends")
+    differences: dict[str, int] = {}
+    if trends:
+        panel, differences = ranks.on_first(lambda: difference_integrated(panel, messages))
     cleaned = ranks.on_first(
         lambda: clean(
             panel,
@@ -165,23 +166,34 @@ def granger(
     )
     check_rows(cleaned.panel, min_lags)
     warn_of_columns(cleaned.panel, messages)
+    roughness = ranks.on_first(lambda: measure_roughness(panel, cleaned))
 
     # 3. Make each node's kernel features, and lay out their lags as one regression.
     messages.progress("making features")
     series = make_series(cleaned, allowed, kernels, output_kernel == "learn", device, ranks)
-    lags, lag_errors = choose_lags(series, memory.fits, messages) if lags == "auto" else (min_lags, {})
-    warn_of_missing_values(panel, lags, messages)
-    design = series.design(lags)
+    if lags == "auto":
+        all_lags, lag_errors = choose_lags(series, memory.fits, messages)
+    else:
+        all_lags, lag_errors = list(range(1, min_lags + 1)), {}
+    warn_of_missing_values(panel, all_lags, messages)
+    design = series.design(all_lags)
 
-    # 4. Test each edge, and estimate its lag, sign and size.
-    inference = _infer_edges(design, stability, fdr, messages)
+    # 4. Test each edge, select those that no leak explains, and estimate their lags, signs and sizes.
+    messages.progress("testing the edges")
+    inference = infer_edges(design, roughness, stability, fdr, messages)
+    linear, linear_tests = design, inference.graph
+    if series.is_nonlinear:
+        linear = series.linear().design(all_lags)
+        linear_tests = linear_graph(linear, roughness, fdr)
 
     # 5. Fit the predictive models, whose weights rank the edges.
-    models = _fit_models(design, form, inference.tests, messages)
+    models = _fit_models(design, linear, form, inference.graph.tests, messages)
 
-    # 6. Select the edges, and make the tables.
-    choices = _list_choices(panel, design, models, lag_errors, fdr)
-    result = ranks.on_first(lambda: _make_result(design, inference, models, choices, min_gain, messages))
+    # 6. Make the tables.
+    choices = _list_choices(panel, design, models, lag_errors, fdr) | {"differences": differences}
+    result = ranks.on_first(
+        lambda: _make_result(design, inference, linear_tests, models, choices, min_gain, messages)
+    )
     for text in result.warnings:
         warn(text)
     return result
@@ -196,26 +208,6 @@ def _collect(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _Inference:
-    tests: EdgeTests
-    effects: Effects
-    #: (nodes, nodes), or None where the rows are too few.
-    same_step_p_values: Tensor | None
-    #: (causes, effects), or None unless it was asked for.
-    stability: np.ndarray | None
-
-
-def _infer_edges(design: Design, windows: int, fdr: float, messages: Messages) -> _Inference:
-    messages.progress("testing the edges")
-    regression = Regression(design)
-    tests, effects = edge_tests(regression), estimate_effects(regression)
-    same_step = same_step_p_values(regression)
-    del regression  # Each window makes its own, and the memory plan allows for one at a time.
-    stability = edge_stability(design, windows, fdr, messages) if windows else None
-    return _Inference(tests, effects, same_step, stability)
-
-
-@dataclass(frozen=True)
 class _Models:
     sparse: SparseModel
     dense: DenseModel
@@ -223,29 +215,27 @@ class _Models:
     own_past_errors: Tensor
     #: The effects whose residuals still depend on the past.
     dependent: list[int]
-    #: Of the same analysis with the linear kernel alone.
-    linear_scores: Tensor
-    linear_p_values: Tensor | None
-    linear_errors: Tensor
+    #: The sparse model with the linear kernel alone.
+    linear: SparseModel
 
 
-def _fit_models(design: Design, form: str, tests: EdgeTests, messages: Messages) -> _Models:
+def _fit_models(
+    design: Design, linear_design: Design, form: str, tests: EdgeTests, messages: Messages
+) -> _Models:
     messages.progress("fitting the additive model")
     sparse = fit_additive(design)
     own_past = own_past_errors(sparse.tuned).cpu()
 
     messages.progress("fitting the linear models")
     dense = fit_dense(design)
-    linear, linear_p_values = sparse, tests.p_values
     if design.series.is_nonlinear:
-        linear = fit_additive(design.series.linear().design(design.lags))
-        linear_p_values = edge_tests(Regression(linear.tuned.design)).p_values
-    linear_scores, linear_errors = edge_scores(linear, dense, linear_p_values), linear.errors.clone()
-    del linear  # Free its design before the joint fits.
+        linear = fit_additive(linear_design)
+    else:  # The steps below change these in place.
+        linear = replace(sparse, sizes=sparse.sizes.clone(), errors=sparse.errors.clone())
 
     dependent = _choose_forms(sparse, form, tests, messages)
     fall_back(sparse, own_past)
-    return _Models(sparse, dense, own_past, dependent, linear_scores, linear_p_values, linear_errors)
+    return _Models(sparse, dense, own_past, dependent, linear)
 
 
 def _choose_forms(model: SparseModel, form: str, tests: EdgeTests, messages: Messages) -> list[int]:
@@ -269,7 +259,8 @@ def _list_choices(
     """`panel` has the series as they were before cleaning."""
     sparse, dense, cleaned, lags = models.sparse, models.dense, design.series.cleaned, design.lags
     return {
-        "lags": lags,
+        "lags": lags[-1],
+        "lags_used": lags,
         "log_error_by_lags": lag_errors,
         "penalty": sparse.tuned.strength,
         "sharing": sparse.tuned.sharing,
@@ -288,48 +279,40 @@ def _list_choices(
 
 def _make_result(
     design: Design,
-    inference: _Inference,
+    inference: Inference,
+    linear: Graph,
     models: _Models,
     choices: dict[str, Any],
     min_gain: float | None,
     messages: Messages,
 ) -> GrangerResult:
-    """Select the edges that are significant and large enough, warn of weak ones, and make the tables."""
-    sparse, effects, tests, fdr = models.sparse, inference.effects, inference.tests, choices["fdr"]
-    residuals = models.dense.on_normal_scores.residuals
-    scores, same_step = edge_scores(sparse, models.dense, tests.p_values), same_step_scores(design, residuals)
-    columns = {
-        "lag": effects.lag.long().numpy(),
-        "sign": effects.sign.long().numpy(),
-        "combined_score": scores.hypot(same_step).numpy() * possible_edges(design),
-        "size": effects.size.numpy(),
-        "slope": effects.slope.numpy(),
-        "gain": effects.gain.numpy(),
-    }
-    if inference.stability is not None:
-        columns["stability"] = inference.stability
-    edges = edge_table(design, scores, tests.p_values, fdr, columns)
+    """Make the tables, leave out the edges that are too small, and warn of weak ones."""
+    sparse, graph, residuals = models.sparse, inference.graph, models.dense.on_normal_scores.residuals
+    scores, same_step = edge_scores(sparse, models.dense, graph), same_step_scores(design, residuals)
+    edges = edge_table(design, scores, graph, edge_columns(inference, scores.hypot(same_step)))
     if min_gain is not None:
         is_small = edges["selected"] & (edges["gain"] <= min_gain)
-        edges["selected"] &= ~is_small
-        messages.note(f"min_gain={min_gain:g} leaves out {is_small.sum()} significant edges.")
+        edges.loc[is_small, "selected"], edges.loc[is_small, "explained_by"] = False, "a gain below min_gain"
+        messages.note(f"min_gain={min_gain:g} leaves out {is_small.sum()} edges.")
 
-    warn_of_weak_results(sparse, models.own_past_errors, tests, models.dependent, messages)
+    warn_of_weak_results(sparse, models.own_past_errors, graph.tests, models.dependent, messages)
     warn_of_edges(edges, possible_edges(design).sum(), residuals, messages)
+    warn_of_smoothing(edges, messages)
+    note_twins(edges, graph.tests.twins, [*design.panel.nodes], messages)
 
     errors = {
         "error": sparse.errors,
         "own_past_error": models.own_past_errors,
-        "linear_error": models.linear_errors,
+        "linear_error": models.linear.errors,
     }
     return GrangerResult(
         edges=edges,
         nodes=node_table(design, sparse.forms, errors),
-        linear_edges=edge_table(design, models.linear_scores, models.linear_p_values, fdr, {}),
+        linear_edges=edge_table(design, edge_scores(models.linear, models.dense, linear), linear, {}),
         output_kernels=output_kernel_tables(design, sparse.output_kernels),
         choices=choices,
         notes=messages.notes,
         warnings=messages.warnings,
-        same_step=same_step_table(design, same_step, inference.same_step_p_values, fdr),
-        shapes=shape_table(design, effects, shown_edges(edges)),
+        same_step=same_step_table(design, same_step, graph),
+        shapes=shape_table(inference.effects, shown_edges(edges)),
     )

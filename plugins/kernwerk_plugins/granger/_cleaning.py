@@ -4,6 +4,7 @@ That is outliers, columns that are linear combinations of others, and the offset
 trials. Seasons and trends have a module of their own.
 """
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 from kernwerk import KernwerkError, Scaler
 from kernwerk.utils import as_list
 from kernwerk_plugins.granger._messages import Messages, format_names
-from kernwerk_plugins.granger._panel import Panel, means_by
+from kernwerk_plugins.granger._panel import Panel, means_by, normal_scores
 from kernwerk_plugins.granger._seasons import TimeTerm, find_terms, harmonics, note_terms, subtract_terms
 
 # A period that the user gives gets all its harmonics up to this many, and one for every 20 rows at most.
@@ -26,6 +27,16 @@ _FENCE = 2.0
 _MAX_OUTLIERS = 12
 # Of all rows. Each row with an outlier also costs those that have it as a lag.
 _MAX_OUTLIER_SHARE = 0.05
+# Outliers are events if another series answers so many of them, at one delay of up to so many steps, at this
+# level. Outliers no further apart than the gap are one event.
+_MIN_EVENTS, _EVENT_REACH, _EVENT_LEVEL, _EVENT_GAP = 3, 8, 0.01, 3
+
+# A series is differenced if Dickey and Fuller's n(1 − ρ) is as low as in half of all random walks, and its
+# steps are this persistent.
+_UNIT_ROOT, _PERSISTENT_STEPS, _MAX_DIFFERENCES = 5, 0.7, 2
+_MIN_INTEGRATED_ROWS = 20
+# The correlation from which one series counts as following another's level.
+_FOLLOWING = 0.5
 
 # The variance that a combination of standardised columns may have, which allows for a total that was rounded.
 _COLLINEAR_TOLERANCE = 1e-4
@@ -111,6 +122,53 @@ def clean(
     )
 
 
+def difference_integrated(panel: Panel, messages: Messages) -> tuple[Panel, dict[str, int]]:
+    """Replace series by their steps for as long as those wander too. Also return how often, by name.
+
+    A plain random walk stays. The test copes with it, and its level may be what acts.
+    """
+    counts = Counter[str]()
+    for _ in range(_MAX_DIFFERENCES):
+        channels = _integrated_channels(panel)
+        if not len(channels):
+            break
+        values = panel.values.copy()
+        values[:, channels] = panel.differences(values[:, channels])
+        panel = replace(panel, values=values).without_starts(1)
+        counts.update(panel.channels[channel] for channel in channels)
+    if counts:
+        names = [repr(name) + (" (twice)" if count > 1 else "") for name, count in counts.items()]
+        messages.note(
+            f"Smooth drifts make false edges, so differences were taken of {format_names(names, False)}. "
+            "All results are about those differences. trends=false turns that off."
+        )
+    return panel, dict(counts)
+
+
+def _integrated_channels(panel: Panel) -> np.ndarray:
+    values, rows = panel.values[:, panel.series], panel.rows(2)
+    if len(rows) < _MIN_INTEGRATED_ROWS:
+        return np.empty(0, int)
+    level_variance, level_loss = _memory(values, panel)
+    step_variance, step_loss = _memory(panel.differences(values), panel)
+    # A clock's steps are constant.
+    wanders = (level_loss * len(rows) / panel.trials < _UNIT_ROOT) & (step_variance > 1e-12 * level_variance)
+    is_integrated = wanders & (step_loss < 1 - _PERSISTENT_STEPS)
+    if wanders.sum() < 2:  # It takes two to look related by chance.
+        return np.empty(0, int)
+    # A series that follows such a level would seem to drive its steps, so it is differenced too.
+    levels = (values - means_by(values, panel.trial))[rows] / np.sqrt(np.maximum(level_variance, 1e-300))
+    follows = (np.abs(levels.T @ levels[:, is_integrated]) > _FOLLOWING * len(rows)).any(1)
+    return np.flatnonzero(follows & (step_variance > 1e-12 * level_variance))
+
+
+def _memory(values: np.ndarray, panel: Panel) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's variance within the trials, and 1 − ρ, from its squared steps."""
+    rows = panel.rows(2)
+    variance = np.square(values - means_by(values, panel.trial))[rows].mean(0)
+    return variance, np.square(values[rows] - values[rows - 1]).mean(0) / np.maximum(2 * variance, 1e-300)
+
+
 def _given_seasons(seasons: Any, rows: int) -> list[TimeTerm]:
     """The harmonics of the periods that the setting gives, if any."""
     periods = [] if isinstance(seasons, str | bool) else as_list(seasons)
@@ -134,6 +192,7 @@ def _mask_outliers(panel: Panel, remove: bool, messages: Messages) -> Panel:
     values = panel.values[:, panel.series]
     excess = _excess(values)
     excess = np.maximum(excess, _excess(panel.differences(np.where(excess > 0, np.nan, values))))
+    excess *= ~_find_events(panel, excess > 0, messages)
     is_spiky = (excess > 0).sum(0) > _MAX_OUTLIERS
     severity = (excess * ~is_spiky).max(1)
     most = max(3, int(_MAX_OUTLIER_SHARE * len(values)))
@@ -154,6 +213,37 @@ def _mask_outliers(panel: Panel, remove: bool, messages: Messages) -> Panel:
         messages.warn(f"{found}: {times}, in {columns}. {action}")
     _warn_of_spikes(panel, (excess > 0) & ~is_outlier[:, panel.series], messages)
     return replace(panel, values=np.where(is_outlier, np.nan, panel.values)) if remove else panel
+
+
+def _find_events(panel: Panel, is_far: np.ndarray, messages: Messages) -> np.ndarray:
+    """Which of the far cells belong to events that another series repeatedly follows, or announces."""
+    from scipy.special import ndtr
+
+    is_event, counts = np.zeros(is_far.shape, bool), is_far.sum(0)
+    columns = np.flatnonzero((counts >= _MIN_EVENTS) & (counts <= _MAX_OUTLIERS))
+    if not len(columns):
+        return is_event
+    values = panel.values[:, panel.series]
+    # From a median, so that the way back from a spike is no second jump.
+    jumps = values - np.median([np.roll(values, lag, 0) for lag in (1, 2, 3)], 0)
+    # Ranks, so that one coincidence counts for little.
+    sizes = np.nan_to_num(normal_scores(np.abs(jumps - np.nanmedian(jumps, 0))))
+    runs, offsets = np.cumsum(panel.run_length == 0), np.arange(-_EVENT_REACH, _EVENT_REACH + 1)
+    for column in columns:
+        rows = np.flatnonzero(is_far[:, column])
+        starts = rows[np.diff(rows, prepend=-np.inf) > _EVENT_GAP]
+        near = (starts[:, None] + offsets).clip(0, len(runs) - 1)
+        # (offsets, series): Stouffer's sum over the events.
+        z = (sizes[near] * (runs[near] == runs[starts, None])[..., None]).sum(0) / np.sqrt(len(starts))
+        # A series that jumps in the same row may share a glitch.
+        is_other = z[_EVENT_REACH] < z.max(0) - 1
+        is_other[column] = False
+        if len(starts) >= _MIN_EVENTS and ndtr(-(z * is_other).max()) * z.size < _EVENT_LEVEL:
+            is_event[rows, column] = True
+    if is_event.any():
+        names = format_names([panel.channels[column] for column in np.flatnonzero(is_event.any(0))])
+        messages.note(f"The rare large values of {names} were kept, since other series move with them.")
+    return is_event
 
 
 def _excess(values: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from torch import Tensor
 from kernwerk import Kernel, KernwerkError, Ranks
 from kernwerk.utils import as_list
 from kernwerk_plugins.granger._cleaning import CleanedPanel
-from kernwerk_plugins.granger._panel import Panel, match_columns
+from kernwerk_plugins.granger._panel import Panel, match_columns, normal_scores
 from kernwerk_plugins.granger._seasons import term_columns
 from kernwerk_plugins.kernels import Linear
 from kernwerk_plugins.linalg import NystromFeatures
@@ -85,6 +85,15 @@ class Series:
         nodes = [replace(node, features=node.features[:1]) for node in self.nodes]
         return replace(self, nodes=nodes, kernels=self.kernels[:1])
 
+    def with_normal_scores(self, channels: Sequence[int]) -> Series:
+        """With the normal scores of these channels in place of their values."""
+        values = self.cleaned.panel.values.copy()
+        scores = normal_scores(values[:, channels])
+        values[:, channels] = (scores - np.nanmean(scores, 0)) / np.nanstd(scores, 0)
+        cleaned = replace(self.cleaned, panel=replace(self.cleaned.panel, values=values))
+        allowed = self.allowed.cpu().numpy()
+        return make_series(cleaned, allowed, self.kernels, self.learn_outputs, self.device, self.ranks)
+
     @cached_property
     def values(self) -> Tensor:
         """(rows, outputs), of all nodes."""
@@ -95,23 +104,25 @@ class Series:
         """(rows, features), by node and then by kernel."""
         return torch.cat([block for node in self.nodes for block in node.features], 1).to(self.device)
 
-    def design(self, lags: int, rows: np.ndarray | None = None) -> Design:
+    def design(self, lags: Sequence[int], rows: np.ndarray | None = None) -> Design:
         panel, device = self.cleaned.panel, self.device
         rows = panel.rows(lags) if rows is None else rows
         at, controls = torch.from_numpy(rows).to(device), Controls(self, rows, lags)
         sizes = torch.tensor([[block.shape[1] for block in node.features] for node in self.nodes])
-        cause, kernel = torch.cartesian_prod(*map(torch.arange, (lags, *sizes.shape)))[:, 1:].T.to(device)
-        trains, tests = _folds(rows, panel.trial[rows], lags)
-        earlier = [torch.from_numpy(panel.before(rows, lag)).to(device) for lag in range(1, lags + 1)]
+        cause, kernel = torch.cartesian_prod(*map(torch.arange, (len(lags), *sizes.shape)))[:, 1:].T.to(
+            device
+        )
+        trains, tests = _folds(rows, panel.trial[rows], max(lags))
+        earlier = [torch.from_numpy(panel.before(rows, lag)).to(device) for lag in lags]
         outputs = torch.tensor([node.values.shape[1] for node in self.nodes])
         return Design(
             series=self,
             rows=at,
-            lags=lags,
+            lags=list(lags),
             controls=controls,
             x=controls.project_out(torch.cat([self.features[each] for each in earlier], 1)),
             y=controls.project_out(self.values[at]),
-            block=torch.repeat_interleave(sizes.flatten().repeat(lags)).to(device),
+            block=torch.repeat_interleave(sizes.flatten().repeat(len(lags))).to(device),
             effect=torch.repeat_interleave(outputs).to(device),
             cause=cause,
             kernel=kernel,
@@ -131,7 +142,8 @@ class Design:
 
     series: Series
     rows: Tensor
-    lags: int
+    #: In rising order: 1, 2 and so on, and then perhaps a few long delays.
+    lags: list[int]
     controls: Controls
     x: Tensor
     y: Tensor
@@ -214,7 +226,7 @@ class Design:
 class Controls:
     """What every model has for free: a mean or one for each trial, the terms of time, and the covariates."""
 
-    def __init__(self, series: Series, rows: np.ndarray, lags: int) -> None:
+    def __init__(self, series: Series, rows: np.ndarray, lags: Sequence[int]) -> None:
         cleaned, device = series.cleaned, series.device
         trial = np.unique(cleaned.panel.trial[rows] * cleaned.offsets_removed, return_inverse=True)[1]
         #: For each row, which mean it has, and how many rows share that.
@@ -226,7 +238,7 @@ class Controls:
         shifts = [term for term in cleaned.terms if term.kind == "shift"]
         lagged = torch.cat([torch.from_numpy(term_columns(shifts, cleaned.panel)), series.covariates], 1)
         columns = torch.from_numpy(term_columns(cleaned.terms, cleaned.panel))[rows]
-        earlier = [lagged[cleaned.panel.before(rows, lag)] for lag in range(lags + 1)]
+        earlier = [lagged[cleaned.panel.before(rows, lag)] for lag in (0, *lags)]
         columns = torch.cat([columns, *earlier], 1).to(device)
         #: (rows, k), of all but the means.
         self.basis = orthonormal_basis(self._centre(columns / columns.norm(dim=0).clamp_min(1e-12)))

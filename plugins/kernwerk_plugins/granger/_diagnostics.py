@@ -16,6 +16,7 @@ from torch import Tensor
 
 from kernwerk import KernwerkError, KernwerkWarning, Ranks
 from kernwerk_plugins.granger._design import MAX_OUTPUTS, fold_count, max_features
+from kernwerk_plugins.granger._leaks import SMOOTHING
 from kernwerk_plugins.granger._messages import Messages, format_count, format_names
 from kernwerk_plugins.granger._panel import Panel, means_by
 from kernwerk_plugins.granger._regression import product_bytes
@@ -104,13 +105,14 @@ def dependent_effects(model: SparseModel, effects: Sequence[int]) -> list[int]:
     not resolve so strict a level. The tensors are on the CPU, where so small a test is quickest.
     """
     design, scores = model.tuned.design, model.sizes + model.nearness
-    lags, nodes, effect_of = design.lags + _EXTRA_LAGS, design.series.nodes, design.effect.cpu()
+    lags = [*design.lags, *range(design.lags[-1] + 1, design.lags[-1] + 1 + _EXTRA_LAGS)]
+    nodes, effect_of = design.series.nodes, design.effect.cpu()
     rows = design.rows.cpu().numpy()
     usable = np.flatnonzero(np.isin(rows, design.panel.rows(lags)))
     if len(usable) < _MIN_TESTED_ROWS:
         return []
     usable = usable[:: math.ceil(len(usable) / _MAX_TESTED_ROWS)]
-    before, residuals = torch.from_numpy(rows[usable, None] - np.arange(1, lags + 1)), model.residuals[usable]
+    before, residuals = torch.from_numpy(rows[usable, None] - lags), model.residuals[usable]
 
     def depends(effect: int) -> bool:
         causes = {effect, *scores[:, effect].topk(min(_CAUSES, len(nodes))).indices.tolist()}
@@ -177,7 +179,7 @@ def _warn_of_persistence_and_cycles(panel: Panel, messages: Messages) -> None:
         )
 
 
-def warn_of_missing_values(panel: Panel, lags: int, messages: Messages) -> None:
+def warn_of_missing_values(panel: Panel, lags: Sequence[int], messages: Messages) -> None:
     counts = np.isnan(panel.values).sum(0)
     counts[[channel for own in panel.covariates.values() for channel in own[1:]]] = 0  # Further categories.
     if counts.any():
@@ -192,10 +194,10 @@ def warn_of_weak_results(
 ) -> None:
     design = model.tuned.design
     names = [*design.panel.nodes]
-    if test.p_values is None:
+    if not test.are_valid:
         messages.warn(
             f"{len(design.rows)} rows are too short for a valid test of {len(names)} nodes up to lag "
-            f"{design.lags}. The edges are ranked by score, but have no p-values and none is selected."
+            f"{design.lags[-1]}. The edges are ranked by score, but have no p-values and none is selected."
         )
     if test.truncated:
         truncated = format_names([names[i] for i in test.truncated])
@@ -212,7 +214,7 @@ def warn_of_weak_results(
             "past. Unless that is just noise of changing size, edges into them may be false or missing: try "
             "more lags or other kernels."
         )
-    if test.p_values is None and not clearly_better(model.errors, (1 - _MIN_GAIN) * own_past_errors):
+    if not test.are_valid and not clearly_better(model.errors, (1 - _MIN_GAIN) * own_past_errors):
         messages.warn(
             "The other nodes do not clearly improve on each node's own past, so the ranking is weak."
         )
@@ -230,7 +232,7 @@ def warn_of_edges(edges: pd.DataFrame, possible: int, residuals: Tensor, message
     ):
         messages.warn(
             f"The graph is dense, with {share:.0%} of the possible edges. A common driver that was not "
-            "measured does that. Name it as a covariate, or keep only larger edges, as with min_gain=0.02."
+            "measured can do that. Name it as a covariate, or keep only larger edges, as with min_gain=0.02."
         )
     without_gain = selected[selected["gain"] <= 0]
     if len(without_gain):
@@ -238,6 +240,29 @@ def warn_of_edges(edges: pd.DataFrame, possible: int, residuals: Tensor, message
         messages.warn(
             "Edges that add nothing on held-out rows may hold for only part of the time. These were "
             f"selected: {format_names(pairs, quoted=False)}. min_gain=0 leaves them out."
+        )
+
+
+def warn_of_smoothing(edges: pd.DataFrame, messages: Messages) -> None:
+    reasons = edges.loc[edges["explained_by"].str.startswith(SMOOTHING), "explained_by"]
+    if len(reasons):
+        names = format_names(sorted({*reasons.str.removeprefix(SMOOTHING)}))
+        messages.warn(
+            f"These series look interpolated or smoothed, which can reverse an edge: {names}. So the "
+            f"direction of {format_count(len(reasons), 'edge')} cannot be told. Give the raw values, or "
+            "rule one direction out with causes or forbidden."
+        )
+
+
+def note_twins(edges: pd.DataFrame, twins: list[list[int]], names: list[str], messages: Messages) -> None:
+    """Of those sets of nearly equal series from which an edge to another node was selected."""
+    selected, named = edges[edges["selected"]], ([names[node] for node in own] for own in twins)
+    active = [own for own in named if (selected["cause"].isin(own) & ~selected["effect"].isin(own)).any()]
+    if active:
+        sets = format_names([" and ".join(map(repr, own)) for own in active], quoted=False)
+        messages.note(
+            f"These series are nearly the same, so an edge from one may belong to the other: {sets}. To test "
+            "them as one node, put them in a group."
         )
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kernwerk_plugins.granger._design import Design
-from kernwerk_plugins.granger._regression import Causes, NullFit, Regression
+from kernwerk_plugins.granger._regression import Causes, NullFit, Regression, variance_inflation
 
 # A shape is the mean prediction in each of this many equally full bins of the cause.
 _BINS = 20
@@ -26,39 +26,48 @@ _RIDGE = 1e-8
 
 @dataclass
 class Effects:
-    """Each is (causes, effects), on the CPU."""
+    """Each tensor is (causes, effects), on the CPU."""
 
+    design: Design
     lag: Tensor
     sign: Tensor
     size: Tensor
     slope: Tensor
+    #: Half the width of the slope's 95% interval.
+    margin: Tensor
     gain: Tensor
     #: (causes, features, effects): the coefficients at that lag, for the effect's mean in its own units.
     coefficients: Tensor
 
 
 def estimate_effects(regression: Regression) -> Effects:
+    from scipy.special import stdtrit
+
     design, local = regression.design, regression.design.local
     width = max(sum(block.shape[1] for block in node.features) for node in design.series.nodes)
-    blank = local.y.new_zeros(5 + width, *local.allowed.shape)
-    found = Effects(blank[0] + 1, blank[1], blank[2], blank[3], blank[4], blank[5:].transpose(0, 1))
+    blank = local.y.new_zeros(6 + width, *local.allowed.shape)
+    found = Effects(
+        design, blank[0] + 1, blank[1], blank[2], blank[3], blank[4], blank[5], blank[6:].transpose(0, 1)
+    )
     rest, units = regression.residualise(regression.columns), _Units(regression)
     for causes in regression.batches():
         _estimate_additive(regression, causes, causes.given_others(regression.columns, rest), units, found)
     _estimate_products(regression, units, found)
+    found.margin *= stdtrit(max(regression.degrees.item(), 1), 0.975)
     is_edge = local.allowed & ~design.is_own
-    parts = {field.name: getattr(found, field.name) for field in fields(found)}
+    parts = {field.name: getattr(found, field.name) for field in fields(found)[1:]}
     return Effects(
+        design,
         **{
             name: design.gather(part * (is_edge if part.ndim == 2 else is_edge[:, None]) + 0.0).cpu()
             for name, part in parts.items()
-        }
+        },
     )
 
 
-def edge_shape(design: Design, effects: Effects, cause: int, effect: int) -> tuple[np.ndarray, np.ndarray]:
+def edge_shape(effects: Effects, cause: int, effect: int) -> tuple[np.ndarray, np.ndarray]:
     """The cause's values, and what each adds to the effect's prediction."""
-    values, features = _bin_means(design, cause)
+    values, features = _bin_means(effects.design, cause)
     curve = features @ effects.coefficients[cause, : features.shape[1], effect]
     distinct, first = np.unique(values.numpy(), return_index=True)
     return distinct, curve.numpy()[first]
@@ -74,6 +83,9 @@ class _Units:
         self._channels = torch.tensor([len(design.series.nodes[i].basis) for i in nodes]).to(design.y)
         self._scales = torch.tensor([_unit(design, i)[1] for i in nodes], dtype=torch.float64).to(design.y)
         self._means = torch.cat(empty + [design.series.nodes[i].basis.mean(0) for i in nodes]).to(design.y)
+        residuals = self.mean(self.unwhiten(regression.residuals))[:, self._local.effect]
+        #: (rows, outputs): the squared residuals of the mean of each output's node.
+        self.noise = residuals.square() * variance_inflation(regression.leverage)
 
     def unwhiten(self, values: Tensor) -> Tensor:
         """Outputs are the last dimension."""
@@ -117,32 +129,42 @@ def _bin_means(design: Design, node: int) -> tuple[Tensor, Tensor]:
 def _estimate_additive(
     regression: Regression, causes: Causes, columns: Tensor, units: _Units, found: Effects
 ) -> None:
-    design, local, lags = regression.design, regression.design.local, regression.design.lags
+    design, local, lags = regression.design, regression.design.local, len(regression.design.lags)
     # Fit the first kernel's features and all features, and keep the second fit where it is clearly better.
     first, width = regression.is_first[causes.columns[0]], columns.shape[2]
     masks = torch.stack([first, torch.ones_like(first)]).double()
-    parts = columns.new_empty(len(columns), 2, 3 + lags + width, len(local.effect))
+    nodes, raw = causes.nodes.tolist(), design.x[:, causes.columns].transpose(0, 1)
+    norms = raw.square().sum(1).sqrt().clamp_min(1e-6)
+    values, features = (
+        torch.stack(each).to(raw) for each in zip(*(_values(design, i) for i in nodes), strict=True)
+    )
+    values = (values - values.mean(1, keepdim=True))[:, None]
+    # (causes, 1, features): each feature's slope in the cause's values.
+    slopes = values @ features / values.square().sum(2, keepdim=True).clamp_min(1e-300)
+    at_each_lag = (slopes / norms.unflatten(1, (lags, -1))).flatten(1)
+    parts = columns.new_empty(len(columns), 2, 3 + 2 * lags + width, len(local.effect))
     for fit in regression.null_fits(causes):
-        parts[..., fit.outputs] = fit.by_output(_fit_subsets(fit.residualise(columns), fit, masks, design))
+        own = fit.residualise(columns)
+        variances = _slope_variances(own, at_each_lag, masks, units.noise[:, fit.outputs], lags)
+        parts[..., fit.outputs] = fit.by_output(
+            torch.cat([_fit_subsets(own, fit, masks, design), variances], 3)
+        )
     explained, reduction, total = local.by_effect(parts[:, :, :3]).unbind(2)
     is_curved = _is_significant(explained[:, 1] - explained[:, 0], (~first).sum() * local.effect.bincount())
     chosen = torch.where(is_curved[:, None, local.effect], parts[:, 1], parts[:, 0])
     lag = local.by_effect(chosen[:, 3 : 3 + lags]).argmax(1)
 
     # The size, over all lags.
-    raw = design.x[:, causes.columns].transpose(0, 1)
-    weights = units.unwhiten(chosen[:, 3 + lags :]) / raw.square().sum(1).sqrt().clamp_min(1e-6)[..., None]
+    weights = units.unwhiten(chosen[:, 3 + lags : -lags]) / norms[..., None]
     size = units.root_mean((weights * (raw.mT @ raw @ weights)).sum(1) / raw.shape[1])
 
     # The slope and the sign, at the edge's lag.
     at_lag = lag[:, None, None, local.effect].expand(-1, 1, width // lags, -1)
     weights = weights.unflatten(1, (lags, -1)).gather(1, at_lag)[:, 0]
-    nodes = causes.nodes.tolist()
-    values, features = (
-        torch.stack(each).to(raw) for each in zip(*(_values(design, i) for i in nodes), strict=True)
-    )
-    values, coefficients = (values - values.mean(1, keepdim=True))[:, None], units.mean(weights)
-    slope = (values @ features @ coefficients)[:, 0] / values.square().sum(2).clamp_min(1e-300)
+    coefficients = units.mean(weights)
+    slope = (slopes @ coefficients)[:, 0]
+    variances = local.by_effect(chosen[:, -lags:]) / local.effect.bincount(minlength=local.nodes)
+    found.margin[causes.nodes] = variances.gather(1, lag[:, None])[:, 0].sqrt()
     curves = torch.stack([_bin_means(design, i)[1] for i in nodes]).to(raw) @ coefficients
     net = curves[:, -1] - curves[:, 0]
     whole = units.root_mean((weights * (features.mT @ features @ weights)).sum(1) / raw.shape[1])
@@ -150,9 +172,25 @@ def _estimate_additive(
     is_monotone &= (curves - curves.mean(1, keepdim=True)).square().mean(1) > _MEAN_SHARE * whole.square()
 
     gain = (reduction.amax(1) / total[:, 0].clamp_min(0.1 * raw.shape[1])).clamp_min(-1)
-    found.lag[causes.nodes], found.sign[causes.nodes] = lag.double() + 1, net.sign() * is_monotone
+    found.lag[causes.nodes] = gain.new_tensor(design.lags)[lag]
+    found.sign[causes.nodes] = net.sign() * is_monotone
     found.size[causes.nodes], found.slope[causes.nodes], found.gain[causes.nodes] = size, slope, gain
     found.coefficients[causes.nodes, : width // lags] = coefficients
+
+
+def _slope_variances(columns: Tensor, slopes: Tensor, masks: Tensor, noise: Tensor, lags: int) -> Tensor:
+    """(causes, sets, masks, lags, outputs): the larger of the robust variance and the constant one.
+
+    `slopes` turns the columns' coefficients into a slope, and `noise` is (rows, outputs), squared.
+    """
+    inverse = _inverse((columns.mT @ columns)[:, :, None] * masks[:, None] * masks[..., None])
+    of_lag = torch.eye(lags).to(slopes).repeat_interleave(slopes.shape[1] // lags, 0)
+    weights = inverse @ ((slopes[:, None] * masks)[:, None, :, :, None] * of_lag)
+    # What each row's value adds to each slope, squared.
+    squares = (columns @ weights.movedim(2, 3).flatten(3)).square_().mT
+    noise = noise[None] if columns.shape[1] == 1 else noise.T[:, :, None]
+    variances = (squares @ noise).maximum(squares.sum(3, keepdim=True) * noise.mean(1, keepdim=True))
+    return variances.unflatten(2, (len(masks), lags))
 
 
 def _is_significant(squares: Tensor, degrees: Tensor) -> Tensor:
@@ -176,7 +214,7 @@ def _fit_subsets(columns: Tensor, fit: NullFit, masks: Tensor, design: Design) -
     weights = inverse @ cross
     # A lag counts by what it explains alone, and by what it adds to the others. The first is steadier for a
     # slow cause, and the second sees a cause that acts by its change.
-    evidence = _by_lag(gram, cross, design.lags) + _by_lag(inverse, weights, design.lags)
+    evidence = _by_lag(gram, cross, len(design.lags)) + _by_lag(inverse, weights, len(design.lags))
     explained = (weights * cross).sum(-2)
     total = fit.residuals.square().sum(2)[:, :, None].expand_as(explained)
     return torch.cat([torch.stack([explained, _reduction(grams, crosses), total], -2), evidence, weights], -2)

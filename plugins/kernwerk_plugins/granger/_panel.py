@@ -11,7 +11,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from kernwerk import KernwerkError, as_plain, as_tensor, find_columns, group_columns, numeric_columns
+from kernwerk import (
+    KernwerkError,
+    as_plain,
+    as_tensor,
+    find_columns,
+    group_columns,
+    is_categorical,
+    numeric_columns,
+)
 from kernwerk.utils import as_list, validate_settings
 from kernwerk_plugins.granger._messages import Messages, format_count, format_names
 from kernwerk_plugins.granger._time import find_clock, read_clock, require_complete, split_levels
@@ -69,13 +77,19 @@ class Panel:
         """Numbers the steps that occur in the trials."""
         return np.unique(self.trial_step, return_inverse=True)[1]
 
-    def rows(self, lags: int, ignore_missing: bool = False) -> np.ndarray:
-        """The rows that are complete, with as many complete rows right before them."""
-        return np.flatnonzero((self.run_length if ignore_missing else self._history) >= lags)
+    def rows(self, lags: int | Sequence[int], ignore_missing: bool = False) -> np.ndarray:
+        """The rows that are complete, as are those at these lags before them, or at all up to one lag."""
+        if isinstance(lags, int):
+            return np.flatnonzero((self.run_length if ignore_missing else self._history) >= lags)
+        rows = np.flatnonzero(self.run_length >= max(lags))
+        is_complete = (self._history >= 0) | ignore_missing
+        return rows[is_complete[rows[:, None] - np.array([0, *lags], int)].all(1)]
 
     def before(self, rows: np.ndarray, lag: int) -> np.ndarray:
-        """The rows so many steps earlier, or the earliest that lead up to them without a gap."""
-        return rows - np.minimum(lag, self._history[rows])
+        """The rows so many steps earlier, or else the earliest that lead up to them without a gap."""
+        earlier = np.maximum(rows - lag, 0)
+        exists = (self.run_length[rows] >= lag) & (self._history[earlier] >= 0)
+        return np.where(exists, earlier, rows - np.minimum(lag, self._history[rows]))
 
     @cached_property
     def _history(self) -> np.ndarray:
@@ -268,7 +282,7 @@ def _read_values(
     frame: pd.DataFrame, series: list[str], covariates: list[str]
 ) -> tuple[np.ndarray, list[str], dict[str, list[int]]]:
     """Return the (rows, channels) values, each channel's name, and the positions of each covariate's."""
-    if coded := [name for name in series if frame[name].dtype.name == "category"]:
+    if coded := [name for name in series if is_categorical(frame[name])]:
         raise KernwerkError(
             f"Column {coded[0]!r} holds categories. Name it as the trial or as a covariate, or leave it out."
         )

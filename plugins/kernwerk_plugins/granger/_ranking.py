@@ -11,15 +11,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.granger._design import Design, Series, pad_positions
+from kernwerk_plugins.granger._design import Design, Series, pad_positions, possible_edges
+from kernwerk_plugins.granger._inference import Graph
 from kernwerk_plugins.granger._panel import normal_scores
 from kernwerk_plugins.granger._sparse import SparseModel, mean_log_error, squared_errors
 
 # The penalty for each row, in steps of √10, from where the other nodes hardly count.
 _PENALTIES = tuple(10 ** (1.5 - step / 2) for step in range(12))
+# It leaves each node its own past alone.
+_ENDLESS_PENALTY = 1e6
+# A gain in the log error below this is chance.
+_MIN_GAIN = 1e-4
 # Exponents on a cause's relevance, which is its mean squared score.
 _SHARINGS = (0.5, 1.0, 2.0)
 # Of the held-out error. With more features than rows, the fit leaves no residuals to measure the noise by.
@@ -32,7 +38,7 @@ _FITTING_COST = 10
 _PENALTY = 2.0
 
 
-def edge_scores(sparse: SparseModel, dense: DenseModel, p_values: Tensor | None) -> Tensor:
+def edge_scores(sparse: SparseModel, dense: DenseModel, graph: Graph) -> Tensor:
     """(causes, effects) on the CPU, in units of the effect's noise.
 
     Sizes overstate what correlated causes add. So the sparse model's are scaled down until, for each effect,
@@ -42,9 +48,13 @@ def edge_scores(sparse: SparseModel, dense: DenseModel, p_values: Tensor | None)
     gain = (dense.errors.mean(0) / sparse.errors.mean(0).clamp_min(_TINY) - 1).clamp_min(0)
     share = (gain + _FITTING_COST / rows) / sparse.sizes.square().sum(0).clamp_min(_TINY)
     taken = _PENALTY / rows**0.5 * sparse.nearness.square()
-    if p_values is not None:
-        taken *= _beyond_chance(p_values, dense.scores)
-    return (sparse.sizes * share.clamp_max(1).sqrt() + taken).hypot(dense.scores)
+    if graph.tests.are_valid:
+        p_values = graph.tests.nonlinear_p_values
+        taken *= _beyond_chance(graph.tests.p_values if p_values is None else p_values, dense.scores)
+    scores = (sparse.sizes * share.clamp_max(1).sqrt() + taken).hypot(dense.scores)
+    # A leak is only what could be, so it costs at most half.
+    leaked = torch.from_numpy(np.where(graph.edges.significant, 1 - graph.edges.unexplained, 0))
+    return scores * (1 - leaked / 2)
 
 
 def _beyond_chance(p_values: Tensor, scores: Tensor) -> Tensor:
@@ -68,6 +78,8 @@ class DenseFit:
     errors: Tensor
     penalty: float
     sharing: float
+    #: How far the other nodes' past lowers the mean log error on held-out rows.
+    gain: float
 
 
 @dataclass(frozen=True)
@@ -79,8 +91,10 @@ class DenseModel:
 
     @property
     def scores(self) -> Tensor:
-        """(causes, effects), on the CPU."""
-        return self.on_values.scores.hypot(self.on_normal_scores.scores).cpu() / 2**0.5
+        """(causes, effects) on the CPU: the root mean square of both fits, each weighted by its gain."""
+        first, second = self.on_values, self.on_normal_scores
+        weight = second.gain / (first.gain + second.gain)
+        return torch.lerp(first.scores.square(), second.scores.square(), weight).sqrt().cpu()
 
 
 def fit_dense(design: Design) -> DenseModel:
@@ -104,13 +118,18 @@ def _fit_ridge(design: Design) -> DenseFit:
         if found.loss >= best.loss:
             break
         best, sharing = found, exponent
-    fit = whole.solve(best.penalty, _relevance(whole.sizes(pilot.penalty), sharing))
+    relevance = _relevance(whole.sizes(pilot.penalty), sharing)
+    fit = whole.solve(best.penalty, relevance)
+    scores = whole.scores(fit, _MIN_NOISE_SHARE * best.errors.mean(0)[design.share])[0]
+    gain = max(folds.tune(None, [_ENDLESS_PENALTY]).loss - best.loss, _MIN_GAIN)
+    # Where the data leave an edge open, the cause's other edges are the best guess at it. They count in full
+    # if sharing has brought half of the gain.
+    trust = min(2 * (pilot.loss - best.loss) / gain, 1)
+    guesses = trust * whole.open_shares(fit)[0, :, None] * scores.square().mean(1, keepdim=True)
+    is_edge = torch.from_numpy(possible_edges(design)).to(scores.device)
+    residuals = design.gather(whole.residuals(fit)[0])
     return DenseFit(
-        whole.scores(fit, _MIN_NOISE_SHARE * best.errors.mean(0)[design.share])[0],
-        design.gather(whole.residuals(fit)[0]),
-        best.errors,
-        best.penalty,
-        sharing,
+        (scores.square() + guesses * is_edge).sqrt(), residuals, best.errors, best.penalty, sharing, gain
     )
 
 
@@ -141,6 +160,8 @@ class _RidgeFit(NamedTuple):
     #: (folds, features, outputs), and the inverse of the features' penalised covariance.
     coefficients: Tensor
     inverse: Tensor
+    #: (folds, features)
+    ridges: Tensor
 
 
 class _Tuned(NamedTuple):
@@ -163,7 +184,8 @@ class _Ridge:
             self._cause == torch.arange(len(design.allowed), device=x.device)[:, None]
         )
         self._own, self._is_own = pad_positions(design.is_own.T[local.effect][:, self._cause])
-        # The prior variance falls with the square of the lag, as in Litterman's Minnesota prior.
+        # The prior variance falls with the square of the lag, as in Litterman's Minnesota prior. A long
+        # delay was chosen for its evidence, so it counts as the next lag.
         lag = 1 + design.block // len(design.allowed)
         self._prior = design.is_candidate[self._cause] / lag.double().square()
 
@@ -180,7 +202,7 @@ class _Ridge:
         scale = ridges[:, own] * is_own
         block = block * scale[..., None] * scale[:, :, None] + 1e-9 * torch.eye(own.shape[1]).to(block)
         shifts = torch.linalg.solve(block, plain.mT.gather(2, own.expand(len(plain), -1, -1)) * scale) * scale
-        return _RidgeFit(plain + torch.einsum("foip,foi->fpo", inverse[:, own], shifts), inverse)
+        return _RidgeFit(plain + torch.einsum("foip,foi->fpo", inverse[:, own], shifts), inverse, ridges)
 
     def residuals(self, fit: _RidgeFit) -> Tensor:
         rest = self._design.local.y - self._design.x @ fit.coefficients
@@ -206,6 +228,12 @@ class _Ridge:
         own = fit.coefficients[:, columns] * is_real[..., None]
         rises = local.by_effect((own * (self._precisions(fit) @ own)).sum(2)).clamp_min(0)
         return design.gather((rises / noise).sqrt() * (local.allowed & ~design.is_own))
+
+    def open_shares(self, fit: _RidgeFit) -> Tensor:
+        """(folds, causes): how much of the prior variance of a cause's first coefficient the data leave."""
+        columns, is_real = self._columns
+        shares = fit.inverse.diagonal(dim1=1, dim2=2) * fit.ridges
+        return shares[:, columns[:, 0]] * is_real[:, 0]
 
     def sizes(self, penalty: float) -> Tensor:
         """(folds, causes): the mean squared score, without sharing."""

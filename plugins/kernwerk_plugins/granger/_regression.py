@@ -41,6 +41,9 @@ _PRODUCT_LEVEL = 0.05
 _CHUNK_PRODUCTS, _CHUNK_ENTRIES = 512, 4_000_000
 _SHORT_LIST = 12
 
+# The variance stays constant until the robust one is this many standard errors above it.
+_TOLERATED_ERRORS = 1.5
+
 
 class Regression:
     """Of this rank's effects, each whitened so that its residuals are uncorrelated and have variance 1."""
@@ -102,6 +105,13 @@ class Regression:
         basis = orthonormal_basis(self._further_rest)[self.design.local.effect]
         return residualise(unexplained.T[:, :, None], basis)[:, :, 0].T
 
+    def targets(self) -> Tensor:
+        """(rows, outputs): the whitened effects, less what their own further regressors add."""
+        effect, rest = self.design.local.effect, self._further_rest
+        gram = rest.mT @ rest + _RIDGE * torch.eye(rest.shape[2], device=rest.device)
+        weights = torch.linalg.solve(gram[effect], rest[effect].mT @ self._unexplained.T[:, :, None])
+        return self._y - (self._further[effect] @ weights)[:, :, 0].T
+
     def _position(self) -> Tensor:
         """Of each column among those of its node and lag."""
         slot = self.design.block // len(self.design.series.nodes[0].features)
@@ -123,7 +133,7 @@ class Regression:
 
     def _own_past(self, free: float) -> Tensor:
         """(effects, rows, k), with zeros for the effects whose past is among the shared columns."""
-        most = max(1, int(_OWN_SHARE * free / self.design.lags))
+        most = max(1, int(_OWN_SHARE * free / len(self.design.lags)))
         is_shared = self.candidates[self.cause] & self.is_complete
         positions, is_real = pad_positions(
             self.design.is_own.T[:, self.cause] & ~is_shared & (self._position() < most)
@@ -143,10 +153,17 @@ class Regression:
         for sizes, nodes in kinds.items():
             causes = torch.tensor(nodes, device=order.device)
             own = order[torch.isin(self.cause[order], causes)].view(len(nodes), -1)
-            entries = len(self._x) * max(self._y.shape[1], self.design.lags * sum(sizes))
+            entries = len(self._x) * max(self._y.shape[1], len(self.design.lags) * sum(sizes))
             count = max(1, self._batch_entries() // entries)
             for some, columns in zip(causes.split(count), own.split(count), strict=True):
                 yield Causes(some, columns, self._basis(columns))
+
+    def without_each_other(self, nodes: list[int]) -> Iterator[Causes]:
+        """Each of these candidates, with all of them left out of the controls."""
+        columns = [(self.cause == node).nonzero().T for node in nodes]
+        basis = self._basis(torch.cat(columns, 1))
+        for node, own in zip(nodes, columns, strict=True):
+            yield Causes(own.new_tensor([node]), own, basis)
 
     def _batch_entries(self) -> int:
         return _BATCH_ENTRIES.get(self._x.device.type, _GPU_BATCH_ENTRIES)
@@ -325,8 +342,8 @@ class _Candidates:
     def __init__(self, design: Design, enabled: bool) -> None:
         self._controls, device = design.controls, design.x.device
         outputs = (design.is_candidate[design.effect] & design.has_features & enabled).nonzero()[:, 0]
-        lags = _product_lags(len(design.rows), max(len(outputs), 1), design.lags)
-        steps = torch.arange(1, (lags or design.lags) + 1, device=device)
+        lags = _product_lags(len(design.rows), max(len(outputs), 1), len(design.lags))
+        steps = torch.tensor(design.lags[: lags or None], device=device)
         self._past = design.series.values[:, outputs][design.rows[:, None] - steps].flatten(1).T.contiguous()
         count = len(self._past)
         pairs = torch.triu_indices(count, count) if lags else torch.arange(count).expand(2, -1)
@@ -429,3 +446,19 @@ def two_sided_p_value(squared: Tensor) -> Tensor:
 def variance_inflation(leverage: Tensor) -> Tensor:
     """What makes a squared residual unbiased."""
     return 1 / (1 - leverage).clamp_min(0.05)
+
+
+def heavy_tails(residuals: Tensor) -> Tensor:
+    """For each column, the least share of the robust variance. Noise of changing size has heavy tails."""
+    kurtosis = residuals.pow(4).mean(0) / residuals.square().mean(0).square().clamp_min(1e-300)
+    return robust_share(kurtosis - 3, kurtosis.new_tensor(24 / len(residuals)).sqrt())
+
+
+def robust_share(excess: Tensor, error: Tensor) -> Tensor:
+    """Breiman's garrote, on how far the variance exceeds the constant one, and the standard error of that."""
+    return (1 - (_TOLERATED_ERRORS * error / excess.clamp_min(1e-9)).square()).clamp_min(0) * (excess > 0)
+
+
+def blend(constant: Tensor, robust: Tensor, share: Tensor) -> Tensor:
+    """Of two statistics, by mixing the variances that they are divided by."""
+    return constant * robust / torch.lerp(robust, constant, share).clamp_min(1e-300)

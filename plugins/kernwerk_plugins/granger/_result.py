@@ -1,21 +1,15 @@
-"""`GrangerResult`, and its tables."""
+"""`GrangerResult`, its files and its report."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from torch import Tensor
-
-from kernwerk import write_csv
-from kernwerk.report import Graph, to_svg
-from kernwerk_plugins.granger._design import Design, possible_edges
-from kernwerk_plugins.granger._effects import Effects, edge_shape
-from kernwerk_plugins.granger._significance import q_values
+from kernwerk import Result, write_csv
+from kernwerk.report import Bars, Block, Graph, HeatMap, Lines, Note, Table, format_number, to_html, to_svg
+from kernwerk_plugins.granger._messages import format_count
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -24,6 +18,17 @@ if TYPE_CHECKING:
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
+_EDGES_SHOWN, _EDGES_IN_REPORT, _MAX_BARS, _MAX_OUTPUT_KERNELS, _MAX_SHAPES = 10, 200, 30, 4, 24
+_STATISTICS = (
+    "F belongs to the best of up to three tests of an edge: linear, non-linear, and in products. The p-value "
+    "allows for that choice, so it is larger than F alone would give, and q also allows for all other pairs."
+)
+_CAVEAT = (
+    "A selected edge means that the cause's past helps to predict the effect, given the past of all other "
+    "nodes, and by more than a leak through them could. It does not prove that changing the cause would "
+    "change the effect: a driver of just these two that was not measured makes an edge too."
+)
+
 
 @dataclass(frozen=True, eq=False)
 class GrangerResult:
@@ -31,17 +36,19 @@ class GrangerResult:
 
     Attributes:
         edges: A row for each ordered pair of nodes, best score first, with the columns cause, effect, score,
-            p_value, q_value, selected, lag, sign, combined_score, size, slope and gain; and stability, if it
-            was asked for.
+            p_value, q_value, selected, significant, lag, sign, combined_score, size, slope, slope_low,
+            slope_high, gain, statistic, df, df_residual and explained_by; and stability, if it was asked
+            for. A significant cause helps to predict. A selected one does so by more than a leak could.
         nodes: A row for each node, with the columns node, channels, form, the held-out error, own_past_error
             and linear_error, and gain, which is 1 − error / own_past_error.
-        linear_edges: The first six columns of `edges`, from a linear model and the linear test.
+        linear_edges: The first seven columns of `edges` and its last, from the linear model and test.
         output_kernels: For each node of several channels, its (channels, channels) output kernel.
         choices: The settings that were given or chosen, such as "lags" and "penalty".
         notes: What was done to the data.
         warnings: What may make the graph wrong.
         same_step: A row for each unordered pair, best score first, with the columns a, b, score, p_value,
-            q_value and selected. It tests for a link within one step, and claims no direction.
+            q_value, selected, significant and explained_by. It tests for a link within one step, and claims
+            no direction.
         shapes: For each edge of `to_networkx`, up to 20 rows with the columns cause, effect, value and
             contribution: what that value of the cause, at the edge's lag, adds to the effect.
     """
@@ -53,7 +60,9 @@ class GrangerResult:
     choices: dict[str, Any]
     notes: list[str]
     warnings: list[str]
-    same_step: pd.DataFrame = field(default_factory=lambda: _empty("a b score p_value q_value selected"))
+    same_step: pd.DataFrame = field(
+        default_factory=lambda: _empty("a b score p_value q_value selected significant")
+    )
     shapes: pd.DataFrame = field(default_factory=lambda: _empty("cause effect value contribution"))
 
     @property
@@ -72,29 +81,44 @@ class GrangerResult:
 
         graph = nx.DiGraph(tested=self.tested)
         graph.add_nodes_from(self.nodes["node"])
-        for edge in shown_edges(self.edges).dropna(axis=1).to_dict("records"):
+        for edge in shown_edges(self.edges).drop(columns="explained_by").dropna(axis=1).to_dict("records"):
             graph.add_edge(edge.pop("cause"), edge.pop("effect"), **edge)
         return graph
 
     def save(self, folder: str | Path) -> None:
-        """Write edges.csv, same_step.csv, shapes.csv, nodes.csv, graph.svg and graph.graphml.
+        """Write edges.csv, same_step.csv, shapes.csv, nodes.csv, graph.svg, graph.graphml and report.html.
 
         Args:
             folder: Where to write them. It is created if needed, and such files in it are replaced.
         """
-        import networkx as nx
-
         folder = Path(folder).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
-        for name in ("edges", "same_step", "shapes", "nodes"):
-            write_csv(getattr(self, name), folder / f"{name}.csv")
-        graph = self.to_networkx()
-        nx.write_graphml(nx.relabel_nodes(graph, _xml_names(list(graph))), folder / "graph.graphml")
-        (folder / "graph.svg").write_text(to_svg(graph_block(self)), encoding="utf-8")
+        write_files(self, folder)
+        report = make_report(self, "Granger graph")
+        page = to_html(
+            report.title, [*map(Note, report.notes), report.summary, *report.blocks], self.warnings
+        )
+        (folder / "report.html").write_text(page, encoding="utf-8")
 
     def __repr__(self) -> str:
-        found = f"{self.edges['selected'].sum()} edges selected" if self.tested else "ranked but not tested"
+        selected, significant = self.edges[["selected", "significant"]].sum()
+        found = (
+            f"{selected} edges selected of {significant} significant"
+            if self.tested
+            else "ranked but not tested"
+        )
         return "\n".join([f"GrangerResult: {len(self.nodes)} nodes, {found}", *self.notes, *self.warnings])
+
+
+def write_files(result: GrangerResult, folder: Path) -> None:
+    """All but the report, which a run writes itself."""
+    import networkx as nx
+
+    for name in ("edges", "same_step", "shapes", "nodes"):
+        write_csv(getattr(result, name), folder / f"{name}.csv")
+    graph = result.to_networkx()
+    nx.write_graphml(nx.relabel_nodes(graph, _xml_names(list(graph))), folder / "graph.graphml")
+    (folder / "graph.svg").write_text(to_svg(_graph_block(result)), encoding="utf-8")
 
 
 def _empty(columns: str) -> pd.DataFrame:
@@ -121,7 +145,7 @@ def _xml_names(nodes: list[Any]) -> dict[Any, str]:
     return names
 
 
-def graph_block(result: GrangerResult) -> Graph:
+def _graph_block(result: GrangerResult) -> Graph:
     edges, links = shown_edges(result.edges), result.same_step.query("selected == True")
     return Graph(
         "Selected edges" if result.tested else "The best-ranked cause of each node, not tested",
@@ -133,78 +157,162 @@ def graph_block(result: GrangerResult) -> Graph:
     )
 
 
-def edge_table(
-    design: Design, scores: Tensor, p_values: Tensor | None, fdr: float, more: Mapping[str, np.ndarray]
-) -> pd.DataFrame:
-    """`more` has further columns, each as (causes, effects)."""
-    pairs = np.nonzero(~np.eye(design.nodes, dtype=bool))
-    return _pair_table(
-        design, ("cause", "effect"), pairs, possible_edges(design), scores, p_values, fdr, more
-    )
+def make_report(found: GrangerResult, title: str) -> Result:
+    """The metrics, the printed summary and the report page."""
+    linear = found.linear_edges.rename(columns={"q_value": "linear q"})
+    edges = found.edges.merge(linear[["cause", "effect", "linear q"]], how="left")
+    nodes, names = found.nodes, list(found.nodes["node"])
+    gains = nodes.nlargest(_MAX_BARS, "gain")
+    which = f", for the best {_MAX_BARS}" if len(nodes) > _MAX_BARS else ""
 
-
-def same_step_table(design: Design, scores: Tensor, p_values: Tensor | None, fdr: float) -> pd.DataFrame:
-    is_pair = np.triu(np.ones((design.nodes,) * 2, bool), 1)
-    return _pair_table(design, ("a", "b"), is_pair.nonzero(), is_pair, scores, p_values, fdr, {})
-
-
-def _pair_table(
-    design: Design,
-    ends: tuple[str, str],
-    pairs: tuple[np.ndarray, ...],
-    tested: np.ndarray,
-    scores: Tensor,
-    p_values: Tensor | None,
-    fdr: float,
-    more: Mapping[str, np.ndarray],
-) -> pd.DataFrame:
-    import pandas as pd
-
-    names = np.array([*design.panel.nodes], object)
-    p = np.full(tested.shape, np.nan) if p_values is None else p_values.numpy()
-    q = p if p_values is None else q_values(p, tested)
-    columns = {"score": scores.numpy(), "p_value": p, "q_value": q, "selected": q <= fdr, **more}
-    table = pd.DataFrame(
-        {end: names[own].tolist() for end, own in zip(ends, pairs, strict=True)}
-        | {name: values[pairs] for name, values in columns.items()}
-    )
-    return table.sort_values("score", ascending=False, kind="stable", ignore_index=True)
-
-
-def shape_table(design: Design, effects: Effects, edges: pd.DataFrame) -> pd.DataFrame:
-    import pandas as pd
-
-    place = {name: index for index, name in enumerate(design.panel.nodes)}
-    rows = [
-        (cause, effect, value, change)
-        for cause, effect in edges[["cause", "effect"]].values
-        for value, change in zip(*edge_shape(design, effects, place[cause], place[effect]), strict=True)
+    blocks: list[Block] = [Note(_CAVEAT), _graph_block(found)]
+    blocks += _edge_tables(edges, found.same_step, found.choices["fdr"])
+    if edges["selected"].any():
+        blocks.append(Note(_STATISTICS))
+    blocks += _shapes(found)
+    heading = f"Held-out gain of each node over its own past{which}"
+    blocks.append(Bars(heading, "share of error removed", dict(gains[["node", "gain"]].values)))
+    blocks.append(_heat_map("Scores", found.edges, names))
+    blocks.append(_heat_map("Scores of the linear model", found.linear_edges, names))
+    for name, kernel in list(found.output_kernels.items())[:_MAX_OUTPUT_KERNELS]:
+        blocks.append(
+            HeatMap(f"Output kernel of {name}", list(kernel), list(kernel), kernel.to_numpy().tolist())
+        )
+    columns = [name.replace("_", " ") for name in nodes]
+    blocks.append(Table("Held-out squared error, standardised", columns, nodes.to_numpy().tolist()))
+    choices: list[Any] = [
+        [key.replace("_", " "), _format_choice(value)] for key, value in found.choices.items()
     ]
-    return pd.DataFrame(rows, columns=["cause", "effect", "value", "contribution"])
+    blocks.append(Table("Choices", ["setting", "value"], choices))
 
-
-def node_table(design: Design, forms: list[str], held_out: dict[str, Tensor]) -> pd.DataFrame:
-    import pandas as pd
-
-    panel, nodes, rows = design.panel, design.series.nodes, design.rows.cpu()
-    channels = np.array([len(node.basis) for node in nodes])
-    remainder = np.array([node.remainder[rows].mean().item() for node in nodes])
-    errors = {name: (values.mean(0).numpy() + remainder) / channels for name, values in held_out.items()}
-    own = errors["own_past_error"]
-    gain = np.where(own > 1e-12, 1 - errors["error"] / np.maximum(own, 1e-12), 0)
-    return pd.DataFrame(
-        {"node": list(panel.nodes), "channels": channels, "form": forms, **errors, "gain": gain}
+    first = edges.sort_values(["selected", "significant"], ascending=False, kind="stable")
+    columns = [
+        "cause",
+        "effect",
+        "lag",
+        "sign",
+        "gain",
+        "stability",
+        "score",
+        "q_value",
+        "linear q",
+        "selected",
+    ]
+    # The tables below give the reasons, which would not fit a terminal.
+    first["selected"] = (
+        first["selected"].astype(object).where(first["selected"] | ~first["significant"], "explained")
     )
+    summary = _table("Edges", first, columns, _EDGES_SHOWN)
+    return Result(title, _metrics(found), summary, blocks, [_verdict(found), *found.notes])
 
 
-def output_kernel_tables(design: Design, whole: Tensor) -> dict[str, pd.DataFrame]:
-    import pandas as pd
+def _verdict(found: GrangerResult) -> str:
+    if not found.tested:
+        return "The series are too short for a valid test, so the edges are only ranked."
+    edges, links = found.edges, found.same_step
+    others = (edges["significant"] & ~edges["selected"]).sum()
+    sentences = [
+        f"{edges['selected'].sum()} of {len(edges)} edges are selected at a false discovery rate of "
+        f"{found.choices['fdr']:g}, with lags up to {found.choices['lags']}.",
+        f"Another {others} are significant, but are explained without a link." if others else "",
+        f"The linear test selects {found.linear_edges['selected'].sum()}.",
+        "Pairs that are linked within one step: "
+        f"{links['selected'].sum() if links['p_value'].notna().all() else 'not tested'}.",
+    ]
+    return " ".join(filter(None, sentences))
 
-    panel, nodes, found = design.panel, design.series.nodes, {}
-    for index, ((name, channels), node) in enumerate(zip(panel.nodes.items(), nodes, strict=True)):
-        if len(channels) > 1:
-            own, labels = design.effect.cpu() == index, [panel.channels[i] for i in channels]
-            found[name] = pd.DataFrame(
-                (node.basis @ whole[own][:, own] @ node.basis.T).numpy(), labels, labels
+
+def _metrics(found: GrangerResult) -> dict[str, float]:
+    numbers = {key: value for key, value in found.choices.items() if isinstance(value, int | float)}
+    numbers |= {key: int(value) for key, value in numbers.items() if isinstance(value, bool)}
+    errors = found.nodes[["error", "own_past_error", "linear_error", "gain"]].mean()
+    return {
+        "graph/nodes": len(found.nodes),
+        "graph/tested": int(found.tested),
+        "graph/selected": int(found.edges["selected"].sum()),
+        "graph/significant": int(found.edges["significant"].sum()),
+        "graph/linear_selected": int(found.linear_edges["selected"].sum()),
+        "graph/same_step_selected": int(found.same_step["selected"].sum()),
+        "graph/joint_nodes": int((found.nodes["form"] == "joint").sum()),
+        **{f"validation/{name}": float(value) for name, value in errors.items()},
+        **{f"choices/{name}": value for name, value in numbers.items()},
+    }
+
+
+def _edge_tables(edges: pd.DataFrame, same_step: pd.DataFrame, fdr: float) -> list[Table]:
+    """Those that have any rows."""
+    low, high = (edges[name].map(format_number) for name in ("slope_low", "slope_high"))
+    degrees = [f"{first:.0f}, {second:.0f}" for first, second in edges[["df", "df_residual"]].values]
+    edges = edges.assign(**{"95% interval": low + " to " + high, "F": edges["statistic"], "df": degrees})
+    edge, link = ["cause", "effect", "lag", "sign"], ["a", "b", "score", "q_value"]
+    parts = {
+        "Selected edges": (
+            edges[edges["selected"]],
+            [*edge, "size", "slope", "95% interval", "gain", "stability", "F", "df", "q_value", "linear q"],
+        ),
+        "Links within one step, which have no direction": (same_step.query("selected"), link),
+        "Causes that help to predict, but need not be links": (
+            edges.query("significant and not selected"),
+            [*edge, "gain", "q_value", "explained_by"],
+        ),
+        "Pairs that go together within one step, but need not be links": (
+            same_step.query("significant and not selected"),
+            [*link, "explained_by"],
+        ),
+        "Edges that only the linear test finds": (
+            edges[~edges["significant"] & (edges["linear q"] <= fdr)],
+            [*edge, "gain", "q_value", "linear q"],
+        ),
+    }
+    return [_table(title, *part, _EDGES_IN_REPORT) for title, part in parts.items() if len(part[0])]
+
+
+def _table(title: str, rows: pd.DataFrame, columns: list[str], most: int) -> Table:
+    shown = rows.head(most)[[name for name in columns if name in rows]]
+    words: dict[str, dict[Any, str]] = {
+        "sign": {1: "+", -1: "−", 0: "±"},
+        "selected": {True: "yes", False: "no", "explained": "explained"},
+    }
+    shown = shown.assign(**{name: shown[name].map(each) for name, each in words.items() if name in shown})
+    shown = shown.rename(columns={"q_value": "q", "explained_by": "explained by"})
+    title += f": the first {len(shown)} of {len(rows)}" if len(rows) > len(shown) else ""
+    return Table(title, list(shown), shown.astype(object).where(shown.notna(), None).to_numpy().tolist())
+
+
+def _shapes(found: GrangerResult) -> list[Block]:
+    edges, shapes = shown_edges(found.edges), found.shapes.groupby(["cause", "effect"])
+    is_group = dict(zip(found.nodes["node"], found.nodes["channels"] > 1, strict=True))
+    named = {name: f"mean of {name}, standardised" if grouped else name for name, grouped in is_group.items()}
+    blocks: list[Block] = []
+    for cause, effect, lag in edges[["cause", "effect", "lag"]].head(_MAX_SHAPES).values:
+        own, before = shapes.get_group((cause, effect)), f"{format_count(lag, 'step')} before"
+        curve = {"": (own["value"].tolist(), own["contribution"].tolist())}
+        blocks.append(
+            Lines(
+                f"Shape of {cause} → {effect}",
+                f"{named[cause]}, {before}",
+                f"added to {named[effect]}",
+                curve,
             )
-    return found
+        )
+    if len(edges) > _MAX_SHAPES:
+        blocks.append(Note(f"shapes.csv also has the shapes of the other {len(edges) - _MAX_SHAPES} edges."))
+    return blocks
+
+
+def _heat_map(title: str, edges: pd.DataFrame, names: list[str]) -> HeatMap:
+    scores = edges.pivot(index="cause", columns="effect", values="score").loc[names, names]
+    place = {name: index for index, name in enumerate(names)}
+    marked = [
+        (place[cause], place[effect]) for cause, effect in edges.query("selected")[["cause", "effect"]].values
+    ]
+    title += ", with the selected edges framed" if marked else ""
+    return HeatMap(title, names, names, scores.to_numpy().tolist(), "cause", "effect", marked)
+
+
+def _format_choice(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key}: {each:.4g}" for key, each in value.items()) or "none"
+    if isinstance(value, list):
+        return ", ".join(f"{each:.4g}" for each in value) or "none"
+    return f"{value:.4g}" if isinstance(value, float) else str(value).lower()

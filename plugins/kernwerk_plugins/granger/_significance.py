@@ -1,124 +1,212 @@
-"""The tests: of each edge, of each link within one step, and of an edge's stability over time.
+"""The test of each edge: whether the cause helps to predict, given the past of all other nodes.
 
-An edge gets a p-value given the past of all other nodes. It is the F test of the cause's features, which is
-exact for normal noise of constant size. As far as the residuals are larger in the rows that carry the
-evidence, it turns into a score test with a robust (sandwich) variance. So heavy tails, changing noise and
-rare events cost power and not validity. The features do not depend on any effect, so nothing that was fitted
-or selected biases it.
-
-A link within one step is what two nodes' innovations share, given those of all other nodes.
+It is the F test of the cause's features, which is exact for normal noise of constant size. As far as the
+residuals are larger in the rows that carry the evidence, it turns into a score test with a robust (sandwich)
+variance. So heavy tails, changing noise and rare events cost power and not validity. The features do not
+depend on any effect, so nothing that was fitted or selected biases it.
 """
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.granger._design import Controls, Design, orthonormal_basis, possible_edges, product
-from kernwerk_plugins.granger._messages import Messages
+from kernwerk_plugins.granger._design import Controls, orthonormal_basis, product
 from kernwerk_plugins.granger._regression import (
     Causes,
     NullFit,
     Regression,
+    blend,
+    heavy_tails,
+    robust_share,
     squared_z,
     two_sided_p_value,
     variance_inflation,
 )
+from kernwerk_plugins.granger._same_step import Present, find_twins
 
 # The share of the level for products. The rest is halved between the first kernel's features and all.
 _PRODUCT_SHARE = 0.1
 # The conventional level, for any chance product in the whole graph. Each product counts for both factors.
 _INTERACTION_LEVEL = 0.05
-# The variance stays constant until the robust one is this many standard errors above it.
-_TOLERATED_ERRORS = 1.5
-# Heuristic: prewhitening starts at the first persistence, and is complete after a further rise by the second.
-_HARMLESS_PERSISTENCE, _PERSISTENCE_RAMP = 0.02, 0.15
+# Evidence counts as non-linear if it has so many times less p-value than the first kernel's.
+_NONLINEAR_FACTOR = 50
+# Heuristic: the persistence that needs no allowance, and those at which prewhitening starts and is complete.
+_HARMLESS, _SLOW, _VERY_SLOW = 0.04, 0.25, 0.5
+# From simulations: the persistence at which the χ² has half its greatest excess, which is 1; and the share of
+# it that is too much after prewhitening.
+_HALF_EXCESS, _WHITENED_EXCESS = 0.2, 0.15
 # A whitened residual variance below this is rounding.
 _MIN_NOISE = 0.1
+# Left-out residuals understate noise whose size the series share, so their variance counts this many times.
+_LEFT_OUT_FACTOR = 4
 # Bounds one batch of robust variances to 16 MB an array.
 _CHUNK_ENTRIES = 2_000_000
 
-# A rule of thumb: the residual degrees of freedom that the same-step test needs.
-_MIN_SAME_STEP_DEGREES = 10
-# It keeps a covariance invertible where groups overlap.
-_RIDGE = 1e-6
+
+class Evidence(NamedTuple):
+    """Each is (causes, effects) in float64 on the CPU. Where the series are too short, they are NaN."""
+
+    p_values: Tensor
+    #: Of the set of features that gave the p-value: the F statistic, and its two degrees of freedom.
+    statistics: Tensor
+    degrees: Tensor
+    spare: Tensor
+    #: The partial correlation that the explained squares amount to, less what chance would explain.
+    strengths: Tensor
+    #: The share of the cause's effect that is left once the other nodes' present is controlled for too.
+    direct_shares: Tensor
+    #: Of a single series' linear effect on another, summed over the lags. Otherwise 0.
+    signs: Tensor
+    #: 1 where non-linear features or products say clearly more than the first kernel's, and else 0.
+    is_nonlinear: Tensor
+
+    def where(self, condition: Tensor, other: Evidence) -> Evidence:
+        """This evidence where the condition holds, and the other elsewhere."""
+        return Evidence(*torch.where(condition, torch.stack(self), torch.stack(other)))
+
+    def with_share(self, share: float) -> Evidence:
+        """For a test that has this share of the level."""
+        return self._replace(p_values=(self.p_values / share).clamp_max(1))
+
+    @property
+    def z_values(self) -> Tensor:
+        """The root of the statistic's non-centrality over its standard error, before any correction."""
+        excess = (self.statistics * self.degrees - self.degrees + 1).clamp_min(0)
+        return excess / (excess + (self.degrees - 1) / 2).sqrt().clamp_min(1e-9)
 
 
 @dataclass(frozen=True)
 class EdgeTests:
-    #: (causes, effects) on the CPU, or None where the series are too short.
-    p_values: Tensor | None
+    evidence: Evidence
     #: The effects in which causes were found to act in products. The joint kernel is tried on them.
-    interacting: list[int]
+    interacting: list[int] = field(default_factory=list)
     #: The nodes whose features were truncated for lack of rows.
-    truncated: list[int]
+    truncated: list[int] = field(default_factory=list)
     #: The nodes whose past follows, in part, from that of the others.
-    collinear: list[int]
+    collinear: list[int] = field(default_factory=list)
+    #: Sets of nodes that are nearly the same series.
+    twins: list[list[int]] = field(default_factory=list)
+    #: Those of the non-linear test, where it gave way to the linear one. They still help to rank the edges.
+    nonlinear_p_values: Tensor | None = None
+
+    @property
+    def p_values(self) -> Tensor:
+        return self.evidence.p_values
+
+    @property
+    def are_valid(self) -> bool:
+        return not self.p_values.isnan().any()
 
 
 def edge_tests(regression: Regression) -> EdgeTests:
     """Test each cause of each effect."""
     design, local, products = regression.design, regression.design.local, regression.products
     if not regression.is_complete:
-        return EdgeTests(None, [], [], [])
-    instruments, persistence = _prewhiten(regression.columns, design.rows, regression.kept)
-    instruments, allowance = design.controls.project_out(instruments), 1 + persistence.item()
-    rest, tails = regression.residualise(instruments), _heavy_tails(regression.residuals)
-    p_values = torch.ones(local.allowed.shape, dtype=torch.float64)
+        return EdgeTests(Evidence(*_no_evidence(design.allowed.shape) * torch.nan))
+    test, stacked = _FeatureTest(regression), _no_evidence(local.allowed.shape)
     for causes in regression.batches():
-        kept = regression.kept[causes.columns[0]]
-        first = regression.is_first[causes.columns[0]][kept]
-        tested = causes.given_others(instruments, rest, kept)
-        sets = [tested] if first.all() else [tested[:, :, first], tested]
-        by_set = _p_values(regression, causes, sets, tails, allowance)
-        p_values[causes.nodes.cpu()] = len(sets) * by_set.amin(0)  # Bonferroni
-    of_products = _of_products(regression)
+        stacked[:, causes.nodes.cpu()] = torch.stack(test(causes, causes.nodes[:, None]))
+    found, twins = Evidence(*stacked), find_twins(regression)
+    for nodes in twins:
+        found = _test_best_twin(regression, test, nodes, found)
+    of_products = _test_products(regression)
     if products.candidates.any():
-        p_values = (p_values / (1 - _PRODUCT_SHARE)).minimum(of_products / _PRODUCT_SHARE)
-    p_values = torch.where(local.allowed.cpu(), p_values.clamp_max(1), 1)
+        found = _add_products(found.with_share(1 - _PRODUCT_SHARE), of_products.with_share(_PRODUCT_SHARE))
+    found = found.where(local.allowed.cpu(), Evidence(*_no_evidence(local.allowed.shape)))
+
     # Among many effects the search finds some product by chance, and each would cost a joint fit.
-    is_clear = (of_products * design.nodes**2 / 2 <= _INTERACTION_LEVEL).any(0)
+    is_clear = (of_products.p_values * design.nodes**2 / 2 <= _INTERACTION_LEVEL).any(0)
     interacting = design.ranks.collect(
         (design.share.start + (products.is_mixed.any(1).cpu() & is_clear).nonzero()[:, 0]).tolist()
     )
     cut = regression.cause[~regression.kept & regression.is_first & regression.candidates[regression.cause]]
     return EdgeTests(
-        design.gather(p_values),
+        Evidence(*design.gather(torch.stack(found))),
         [i for part in interacting for i in part],
         cut.unique().tolist(),
         regression.collinear_nodes(),
+        twins,
     )
 
 
-def _p_values(
-    regression: Regression, causes: Causes, sets: list[Tensor], tails: Tensor, allowance: float
-) -> Tensor:
-    """(sets of columns, causes, effects). The statistics are divided by `allowance`."""
-    from scipy.special import fdtrc
+def _no_evidence(shape: torch.Size) -> Tensor:
+    """The stacked fields of an `Evidence` whose p-values are 1."""
+    stacked = torch.zeros(len(Evidence._fields), *shape, dtype=torch.float64)
+    Evidence(*stacked).p_values.fill_(1)
+    return stacked
 
-    local = regression.design.local
-    inflation = variance_inflation(regression.leverage - causes.basis.square().sum(2, keepdim=True))[:, None]
-    sets = [_with_offset_correction(orthonormal_basis(each), regression.design.controls) for each in sets]
-    found = inflation.new_empty(3, len(sets), len(causes.nodes), len(local.effect))
-    for fit in regression.null_fits(causes):
-        for index, each in enumerate(sets):
-            parts = _statistic(orthonormal_basis(fit.residualise(each)), fit, inflation, tails[fit.outputs])
-            found[:, index, :, fit.outputs] = torch.stack(
-                [*map(fit.by_output, torch.broadcast_tensors(*parts))]
-            )
-    # An effect of several outputs gets Hotelling and Lawley's trace, in its approximation by F.
-    total, tested, spare = local.by_effect(found).cpu()
-    outputs = local.effect.bincount(minlength=local.nodes).cpu()
-    spare, tested = (spare / outputs).clamp_min(outputs + 1), tested.round().clamp_min(1)
-    ratio = total * (spare - outputs + 1) / (spare * tested * allowance)
-    return torch.from_numpy(fdtrc(tested.numpy(), (spare - outputs + 1).numpy(), ratio.numpy()))
+
+class _FeatureTest:
+    """Tests the first kernel's features and all features, and takes the better with Bonferroni's factor."""
+
+    def __init__(self, regression: Regression) -> None:
+        self._regression, self._present = regression, Present(regression)
+        instruments, self._allowance = _allow_for_persistence(regression)
+        self._instruments = regression.design.controls.project_out(instruments)
+        self._rest, self._tails = regression.residualise(self._instruments), heavy_tails(regression.residuals)
+
+    def __call__(self, causes: Causes, left_out: Tensor) -> Evidence:
+        """Of these causes and this rank's effects. `left_out` is as for `Present.direct_shares`."""
+        kept = self._regression.kept[causes.columns[0]]
+        is_first = self._regression.is_first[causes.columns[0]][kept]
+        columns = causes.given_others(self._instruments, self._rest, kept)
+        sets = [columns] if is_first.all() else [columns[:, :, is_first], columns]
+        found = self._test_sets(causes, [*map(orthonormal_basis, sets)], left_out)
+        first, every = (Evidence(*torch.stack(found)[:, index]) for index in (0, -1))
+        # Where both p-values underflow, the strengths still differ.
+        gain = torch.log((1 - first.strengths.square()) / (1 - every.strengths.square())) * every.spare / 2
+        gain = torch.where(first.p_values > 0, torch.log(first.p_values / every.p_values), gain)
+        best = every.where(gain > 0, first).with_share(1 / len(sets))
+        is_nonlinear, local = gain.exp() > _NONLINEAR_FACTOR, self._regression.design.local
+        signs = local.by_effect(sets[0].sum(2) @ local.y).sign() * (
+            local.effect.bincount(minlength=local.nodes) == 1
+        )
+        signs = signs.cpu() * ~is_nonlinear * (sets[0].shape[2] == len(local.lags))
+        return best._replace(signs=signs, is_nonlinear=is_nonlinear.double())
+
+    def _test_sets(self, causes: Causes, bases: list[Tensor], left_out: Tensor) -> Evidence:
+        """Each tensor has a further, first dimension for the sets of columns."""
+        from scipy.special import fdtrc
+
+        regression, local = self._regression, self._regression.design.local
+        shares = torch.stack([self._present.direct_shares(basis, left_out) for basis in bases]).cpu()
+        bases = [_with_offset_correction(basis, regression.design.controls) for basis in bases]
+        leverage = regression.leverage - causes.basis.square().sum(2, keepdim=True)
+        inflation = variance_inflation(leverage)[:, None]
+        found = inflation.new_empty(4, len(bases), len(causes.nodes), len(local.effect))
+        for fit in regression.null_fits(causes):
+            for index, each in enumerate(bases):
+                basis = orthonormal_basis(fit.residualise(each))
+                parts = torch.broadcast_tensors(*_statistic(basis, fit, inflation, self._tails[fit.outputs]))
+                found[:, index, :, fit.outputs] = torch.stack([*map(fit.by_output, parts)])
+        # An effect of several outputs gets Hotelling and Lawley's trace, in its approximation by F.
+        robust, constant, tested, spare = local.by_effect(found).cpu()
+        outputs = local.effect.bincount(minlength=local.nodes).cpu()
+        spare, tested = (spare / outputs).clamp_min(outputs + 1), tested.round().clamp_min(1)
+        degrees = spare - outputs + 1
+        ratio = robust * degrees / (spare * tested * self._allowance)
+        p_values = torch.from_numpy(fdtrc(tested.numpy(), degrees.numpy(), ratio.numpy()))
+        return Evidence(
+            p_values,
+            ratio,
+            tested,
+            degrees,
+            _strengths(constant, tested, spare),
+            shares,
+            0 * ratio,
+            0 * ratio,
+        )
 
 
 def _statistic(
     basis: Tensor, fit: NullFit, inflation: Tensor, tails: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The explained squares over the noise's variance, and the degrees of freedom of both."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The explained squares over the robust and the constant variance, and both degrees of freedom."""
     residuals, leverage = fit.residuals, basis.square().sum(3, keepdim=True)
     scores, tested = basis.mT @ residuals, leverage.sum(2)
     explained, spare = scores.square().sum(2), (fit.degrees - tested).clamp_min(1)
@@ -127,9 +215,10 @@ def _statistic(
     # A row's residual from a fit on the other rows: a true effect is not in it, but one coincidence is.
     left_out = torch.addcmul(residuals, residuals, leverage).sub_(fitted).square_()
     weights = fitted.square_().mul_(inflation).div_(explained.clamp_min(1e-30)[:, :, None])
-    excess = torch.linalg.vecdot(weights, left_out, dim=2) / noise - 1
+    left_out_variance = torch.linalg.vecdot(weights, left_out, dim=2)
+    excess = left_out_variance / noise - 1
     error = (2 * torch.linalg.vecdot(weights, weights, dim=2)).sqrt()
-    share = _robust_share(excess, error).maximum(tails.view(excess.shape[1:]))
+    share = robust_share(excess, error).maximum(tails.view(excess.shape[1:]))
     # A statistic below its mean is far from significant with either variance.
     constant = explained / noise
     share *= constant > tested
@@ -141,55 +230,81 @@ def _statistic(
         variances, axes = torch.linalg.eigh(terms.mT @ terms)
         squares = (scores[cause, own, None, :, output] @ axes)[:, 0].square()
         robust[cause, own, output] = (squares / variances.maximum(noise[cause, own, output, None])).sum(1)
-    return _blend(constant, robust, share), tested, spare
+    # The null's residuals hold the effect itself, so k events could never reach more than k, however exactly
+    # they repeat.
+    null_variance = torch.linalg.vecdot(weights, residuals.square(), dim=2)
+    credit = null_variance / (_LEFT_OUT_FACTOR * left_out_variance.maximum(noise))
+    robust = (robust * credit.clamp_min(1)).minimum(constant)
+    return blend(constant, robust, share), constant, tested, spare
 
 
-def _heavy_tails(residuals: Tensor) -> Tensor:
-    """For each column, the least share of the robust variance. Noise of changing size has heavy tails."""
-    kurtosis = residuals.pow(4).mean(0) / residuals.square().mean(0).square().clamp_min(1e-300)
-    return _robust_share(kurtosis - 3, kurtosis.new_tensor(24 / len(residuals)).sqrt())
+def _strengths(squares: Tensor, tested: Tensor, spare: Tensor) -> Tensor:
+    """From the explained squares over the noise's variance."""
+    excess = (squares - tested).clamp_min(0)
+    return (excess / (excess + spare)).sqrt().clamp_max(1 - 1e-9)
 
 
-def _robust_share(excess: Tensor, error: Tensor) -> Tensor:
-    """Breiman's garrote, on how far the variance exceeds the constant one, and the standard error of that."""
-    return (1 - (_TOLERATED_ERRORS * error / excess.clamp_min(1e-9)).square()).clamp_min(0) * (excess > 0)
+def _test_best_twin(
+    regression: Regression, test: _FeatureTest, nodes: list[int], found: Evidence
+) -> Evidence:
+    """Two sensors of one cause hide each other. So for each effect the strongest is also tested alone."""
+    design, stacked = regression.design, _no_evidence(found.p_values.shape)
+    for causes in regression.without_each_other(nodes):
+        stacked[:, causes.nodes.cpu()] = torch.stack(test(causes, causes.nodes.new_tensor([nodes])))
+    alone = Evidence(*stacked).with_share(1 / len(nodes))
+    strengths = alone.strengths * design.local.allowed.cpu()
+    is_best = torch.arange(len(strengths))[:, None] == strengths.argmax(0)
+    is_outside = ~design.is_own[nodes].any(0).cpu()
+    return alone.where(is_best & is_outside & (strengths > 0) & (alone.p_values <= found.p_values), found)
 
 
-def _blend(constant: Tensor, robust: Tensor, share: Tensor) -> Tensor:
-    """Of two statistics, by mixing the variances that they are divided by."""
-    return constant * robust / torch.lerp(robust, constant, share).clamp_min(1e-300)
-
-
-def _of_products(regression: Regression) -> Tensor:
-    """For each factor of an effect's products, the Bonferroni p-value of its best, given the others'."""
-    local, products = regression.design.local, regression.products
-    p_values = torch.ones_like(local.allowed, dtype=torch.float64)
+def _test_products(regression: Regression) -> Evidence:
+    """For each factor of an effect's products, its best given the others', with Bonferroni's factor."""
+    products, stacked = regression.products, _no_evidence(regression.design.local.allowed.shape)
     for pairs in regression.product_pairs():
-        z = squared_z(
-            pairs.columns, pairs.columns.square(), pairs.residuals, variance_inflation(regression.leverage)
-        )
-        tests = products.candidates[pairs.cause] * pairs.is_output.sum(1)
-        p_values[pairs.cause, pairs.effect] = two_sided_p_value(z.amax((1, 2))) * tests
-    return p_values.cpu()
+        inflation = variance_inflation(regression.leverage)
+        squares = squared_z(pairs.columns, pairs.columns.square(), pairs.residuals, inflation).amax((1, 2))
+        p_values = two_sided_p_value(squares) * products.candidates[pairs.cause] * pairs.is_output.sum(1)
+        # The residuals of the whole model have variance 1.
+        explained = (orthonormal_basis(pairs.columns).mT @ pairs.residuals).square().sum((1, 2))
+        one, spare = torch.ones_like(squares), regression.degrees.expand_as(squares)
+        found = Evidence(p_values, squares, one, spare, _strengths(explained, one, spare), one, 0 * one, one)
+        stacked[:, pairs.cause.cpu(), pairs.effect.cpu()] = torch.stack(found).cpu()
+    return Evidence(*stacked)
 
 
-def _prewhiten(x: Tensor, rows: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
-    """The instruments that are tested in place of the features, and the persistence to allow for.
+def _add_products(of_features: Evidence, of_products: Evidence) -> Evidence:
+    """The better test of the two, and the strength of both together."""
+    own, further = (-torch.log1p(-each.strengths.square()) for each in (of_features, of_products))
+    shares = (own * of_features.direct_shares + further) / (own + further)
+    best = of_products.where(of_products.p_values < of_features.p_values, of_features)
+    return best._replace(
+        is_nonlinear=best.is_nonlinear.maximum((of_products.p_values <= _INTERACTION_LEVEL).double()),
+        strengths=(-torch.expm1(-own - further)).sqrt(),
+        direct_shares=torch.where(further > 0, shares, of_features.direct_shares),
+    )
 
-    Autocorrelated series have few effective samples, so a regression on many of them finds spurious links.
-    The larger their total persistence per row, the more each feature is replaced by its AR(1) innovations.
-    That leaves a bias of about this persistence in the statistic. The features have mean 0 and norm 1.
+
+def _allow_for_persistence(regression: Regression) -> tuple[Tensor, float]:
+    """The instruments that are tested in place of the features, and what each statistic is divided by.
+
+    Slow series have few effective samples, so a regression on them finds spurious links. Their χ² is too
+    large by an amount that grows with their total persistence for each row. Where that is large, each feature
+    is replaced more and more by its AR(1) innovations, which leaves only a small excess.
     """
-    follows = (rows.diff() == 1).nonzero()[:, 0] + 1
+    design, x = regression.design, regression.columns  # They have mean 0 and norm 1.
+    follows, lags = (design.rows.diff() == 1).nonzero()[:, 0] + 1, len(design.lags)
     now, before = x[follows], x[follows - 1]
     sizes = (now.square().sum(0) * before.square().sum(0)).sqrt().clamp_min(1e-12)
-    autocorrelation = ((now * before).sum(0) / sizes).clamp(-0.99, 0.99)
-    persistence = (autocorrelation.square() / (1 - autocorrelation.square()))[kept].sum() / len(x)
-    persistence = (persistence - _HARMLESS_PERSISTENCE).clamp(0, _PERSISTENCE_RAMP)
-    shares = autocorrelation * (persistence / _PERSISTENCE_RAMP).sqrt()
-    filtered = x * (1 - shares.square()).sqrt()  # For rows that have none before them.
-    filtered[follows] = now - shares * before
-    return filtered, persistence
+    slopes = ((now * before).sum(0) / sizes).clamp(-0.99, 0.99)
+    persistence = (slopes.square() / (1 - slopes.square()))[regression.kept].sum().item() / len(x)
+    share = min(max((persistence - _SLOW) / (_VERY_SLOW - _SLOW), 0), 1)
+    weights = slopes * share**0.5
+    filtered = x * (1 - weights.square()).sqrt()  # For rows that have none before them.
+    filtered[follows] = now - weights * before
+    harmful = max(persistence / lags - _HARMLESS, 0)
+    excess = harmful / (harmful + _HALF_EXCESS) / lags
+    return filtered, 1 + (1 - share) * excess + share * _WHITENED_EXCESS
 
 
 def _with_offset_correction(basis: Tensor, controls: Controls) -> Tensor:
@@ -200,90 +315,12 @@ def _with_offset_correction(basis: Tensor, controls: Controls) -> Tensor:
     return corrected
 
 
-def same_step_scores(design: Design, residuals: Tensor) -> Tensor:
-    """(nodes, nodes) on the CPU: the size of the partial correlation, of residuals from all ranks.
-
-    The correlations are shrunk by the share of the rows that their number uses up.
-    """
-    residuals = _normalise(design, residuals)
-    rows, outputs = residuals.shape
-    partial = _partial_correlations(design, residuals, outputs / (rows + outputs))[0]
-    return _by_pair(design, partial.square()).sqrt().cpu()
-
-
-def same_step_p_values(regression: Regression) -> Tensor | None:
-    """(nodes, nodes) on the CPU, by the test of the edges. None where the rows are too few."""
-    from scipy.special import fdtrc
-
-    design = regression.design
-    residuals = _normalise(design, design.gather(regression.residuals))
-    rows, outputs = residuals.shape
-    spare = design.ranks.first(regression.degrees.item()) - outputs + 1
-    if not regression.is_complete or spare < _MIN_SAME_STEP_DEGREES:
-        return None
-    r, u = _partial_correlations(design, residuals, _RIDGE)
-    r = r.clamp(-1 + 1e-9, 1 - 1e-9)
-    # Given the rest, a is uₐ + r·uᵦ and b is uᵦ + r·uₐ, up to scale. So the sums are moments of u.
-    m22, m31, m40 = u.square().T @ u.square(), u.pow(3).T @ u, u.pow(4).sum(0)[:, None]
-    both = m22 + r * (2 * m31 + r * m40)  # Σ (uᵦ + r·uₐ)²·uₐ²
-    products = r**2 * (m40 + m40.T) + 2 * r * (1 + r**2) * (m31 + m31.T) + (1 + 4 * r**2 + r**4) * m22
-    rest = 1 - r.square()
-    # In units of the variance that is left of one node once the other is known.
-    excess = rows * (both + both.T) / (2 * rest) - 1
-    error = (2 * m40.maximum(m40.T)).sqrt()
-    tails = _heavy_tails(u)
-    share = _robust_share(excess, error).maximum(tails.minimum(tails[:, None]))
-    constant = spare * r.square() / rest
-    robust = constant / (rows * products / rest**3).clamp_min(1)
-    total = _by_pair(design, _blend(constant, robust, share)).cpu()
-    tested = _by_pair(design, torch.ones_like(r)).cpu()
-    return torch.from_numpy(fdtrc(tested.numpy(), spare, (total / tested).numpy()))
-
-
-def _normalise(design: Design, residuals: Tensor) -> Tensor:
-    """To norm 1. A constant becomes 0, and so does a combination of others, which would hide their links."""
-    residuals = residuals - residuals.mean(0)
-    norms = residuals.square().sum(0).sqrt()
-    has_inputs = torch.tensor([*map(bool, design.series.cleaned.inputs.values())], device=norms.device)
-    return residuals / norms.clamp_min(1e-4) * (has_inputs[design.effect] & (norms > 1e-4))
-
-
-def _partial_correlations(design: Design, residuals: Tensor, shrinkage: float) -> tuple[Tensor, Tensor]:
-    """Between outputs; and what is left of each given the other nodes, orthonormal within a node."""
-    identity = torch.eye(residuals.shape[1]).to(residuals)
-    precision = torch.linalg.inv((1 - shrinkage) * residuals.T @ residuals + shrinkage * identity)
-    factor = torch.linalg.cholesky(precision * (design.effect == design.effect[:, None]))
-    whitened = torch.linalg.solve_triangular(factor, precision, upper=False)
-    partial = -torch.linalg.solve_triangular(factor, whitened.T, upper=False)
-    return partial * (design.effect != design.effect[:, None]), residuals @ whitened.T
-
-
-def _by_pair(design: Design, values: Tensor) -> Tensor:
-    return design.by_effect(design.by_effect(values).T)
-
-
-def edge_stability(design: Design, windows: int, fdr: float, messages: Messages) -> np.ndarray:
-    """(causes, effects): the share of the windows, each of half the rows, in which an edge is significant.
-
-    The windows start at even distances and wrap round, so each row is in half of them. They keep the features
-    and lags of the whole series.
-    """
-    rows, shares = design.rows.cpu().numpy(), np.zeros(design.allowed.shape)
-    for index in range(windows):
-        messages.progress(f"window {index + 1} of {windows}")
-        window = np.sort(np.roll(rows, -index * len(rows) // windows)[: len(rows) // 2])
-        p_values = edge_tests(Regression(design.series.design(design.lags, window))).p_values
-        if p_values is None:
-            messages.warn("Half the rows are too few for a test, so the edges have no stability.")
-            return np.full(shares.shape, np.nan)
-        shares += q_values(p_values.numpy(), possible_edges(design)) <= fdr
-    return shares / windows
-
-
 def q_values(p_values: np.ndarray, tested: np.ndarray) -> np.ndarray:
-    """Benjamini and Hochberg's, among the tested entries. The others get 1."""
+    """Benjamini and Hochberg's, among the tested entries. The others get 1. Without a test all are NaN."""
     from scipy.stats import false_discovery_control
 
+    if np.isnan(p_values).any():
+        return p_values
     found = np.ones(p_values.shape)
     found[tested] = false_discovery_control(p_values[tested])
     return found

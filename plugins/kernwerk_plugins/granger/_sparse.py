@@ -1,7 +1,7 @@
 """The sparse model of each effect, in one of two forms.
 
 The additive form is a sparse sum of kernels on each node's past. It is fitted for all effects and folds at
-once, and its lags, penalty and sharing are chosen by held-out error. The joint form has the kernels on all
+once, and its penalty and sharing are chosen by held-out error. The joint form has the kernels on all
 causes at once, k(√w·x, √w·z), with w learned on the simplex.
 """
 
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, Ranks
-from kernwerk_plugins.granger._design import Design, Series
+from kernwerk_plugins.granger._design import Design
 from kernwerk_plugins.granger._messages import Messages
 from kernwerk_plugins.kernels import Linear
 from kernwerk_plugins.linalg import gaussian_block, gaussian_factor, kernel_block
@@ -30,11 +30,6 @@ _OWN_PAST_GAIN = 4.0
 _INACTIVE_SCORE = 0.01
 _TINY, _MIN_SCALE, _MAX_SLOPE = 1e-12, 1e-6, 1.1
 
-# Roughly geometric, so that few fits cover the range.
-_LAGS = (1, 2, 3, 5, 8)
-# Longer lags are tried only while they keep this fraction of the rows (half of it, if those are
-# many) and need no more features than this.
-_ROWS_KEPT, _MAX_FEATURES = 0.75, 1600
 # The penalty path, in units of the noise over √rows: ratios of about √2, and coarser at the weak end.
 _STRENGTHS = (4.0, 2.8, 2.0, 1.4, 1.0, 0.7, 0.5, 0.25, 0.1)
 # Exponents on a cause's relevance: half and full sharing.
@@ -113,7 +108,7 @@ def fit_additive(design: Design) -> SparseModel:
 
 def _tune_with_sharing(design: Design) -> TunedModel:
     """Each fold learns the causes' relevance from its own training rows."""
-    best = plain = _tune_without_sharing(design)
+    best = plain = tune_without_sharing(design)
     for sharing in _SHARINGS if design.nodes > 2 else ():
         gains = _shared_gains(plain.solution, design, sharing)
         found = _tune(design, plain.problem, gains, plain)
@@ -123,7 +118,7 @@ def _tune_with_sharing(design: Design) -> TunedModel:
     return best
 
 
-def _tune_without_sharing(design: Design) -> TunedModel:
+def tune_without_sharing(design: Design) -> TunedModel:
     return _tune(design, _AdditiveProblem(design, design.trains), _plain_gains(design))
 
 
@@ -221,42 +216,6 @@ def _edge_nearness(solution: BatchedSolution, design: Design) -> Tensor:
     return design.gather(nearness * ~design.is_own)
 
 
-def choose_lags(
-    series: Series, fits_in_memory: Callable[[int], bool], messages: Messages
-) -> tuple[int, dict[int, float]]:
-    """Return the fewest lags within a standard error of the best, and each candidate's mean log error."""
-    candidates = _lag_candidates(series, fits_in_memory, messages)
-    if len(candidates) == 1:
-        return 1, {}
-    rows, losses, errors = series.cleaned.panel.rows(max(candidates)), {}, {}
-    for lags in candidates:
-        messages.progress(f"trying {lags} lags")
-        tuned = _tune_without_sharing(series.design(lags, rows))
-        losses[lags], errors[lags] = tuned.loss, tuned.errors
-    best = errors[min(losses, key=losses.__getitem__)]
-    chosen = series.ranks.on_first(lambda: next(k for k in candidates if not clearly_better(best, errors[k])))
-    return chosen, losses
-
-
-def _lag_candidates(series: Series, fits_in_memory: Callable[[int], bool], messages: Messages) -> list[int]:
-    """Those that the rows, the number of features and the memory allow."""
-    panel, features = series.cleaned.panel, series.features.shape[1]
-    most = len(panel.rows(1))
-
-    def has_rows(lags: int) -> bool:
-        rows = len(panel.rows(lags))
-        return rows >= max(_ROWS_KEPT * most, 20 * lags) or rows >= max(_ROWS_KEPT * most / 2, 100 * lags)
-
-    wanted = [1, *filter(has_rows, _LAGS[1:])]
-    quick = [lags for lags in wanted if lags == 1 or features * lags <= _MAX_FEATURES]
-    if quick != wanted:
-        messages.note(f"With so many series, lags above {quick[-1]} were not tried. Set lags to use more.")
-    fitting = [lags for lags in quick if fits_in_memory(lags)]
-    if fitting != quick:
-        messages.warn(f"Lags above {fitting[-1]} were not tried, because they would not fit in memory.")
-    return fitting
-
-
 def own_past_errors(tuned: TunedModel) -> Tensor:
     """Of each node's additive model on its own past, or of "same as last time" where that does better."""
     design, gains = tuned.design, _plain_gains(tuned.design)
@@ -313,6 +272,7 @@ def try_joint(model: SparseModel, effects: list[int], is_forced: bool, messages:
 
 @dataclass(frozen=True)
 class JointSettings:
+    #: How many of the design's lags it uses.
     lags: int
     width: float
     ridge: float
@@ -352,8 +312,8 @@ def _fit_joint(
 
     progress("choosing the joint kernel's settings")
     settings = best([JointSettings(1, width, ridge) for width, ridge in product(_WIDTHS, _RIDGES)])
-    if design.lags > 1:
-        settings = best([JointSettings(k, settings.width, settings.ridge) for k in {1, 2, design.lags}])
+    if len(design.lags) > 1:
+        settings = best([replace(settings, lags=count) for count in {1, 2, len(design.lags)}])
 
     def fit(effect: int) -> _JointFit:
         progress(f"joint kernel for node {effect + 1}")
@@ -388,7 +348,7 @@ class _Rows:
 def _effect_rows(design: Design, effect: int, lags: int) -> _Rows:
     values, is_own = design.series.values, design.effect == effect
     is_cause = (design.has_features | is_own) & design.allowed[design.effect, effect]
-    past = torch.cat([values[design.rows - lag][:, is_cause] for lag in range(1, lags + 1)], 1)
+    past = torch.cat([values[design.rows - lag][:, is_cause] for lag in design.lags[:lags]], 1)
     controls, cause = design.controls.basis * len(past) ** 0.5, design.effect[is_cause].repeat(lags)
     return _Rows(past / past.std(0).clamp_min(1e-6), cause, controls, values[design.rows][:, is_own])
 

@@ -3,6 +3,7 @@
 import multiprocessing
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,37 +41,62 @@ NULLS: dict[str, Callable[[Random], np.ndarray]] = {
     "a shared trend of 3 in all": lambda r: slow(r, 300) + np.linspace(0, 3, 300)[:, None],
     "noise whose size all share": shared_volatility,
     "random walks": lambda r: slow(r, 300, 1),
+    "running totals of random walks": lambda r: slow(r, 300, 1).cumsum(0),
 }
 
 
-def short_chain(random: Random, steps: int) -> np.ndarray:
+#: The rows, and the weight and the lag of both links. The F test finds about two of three.
+SHORT = [(50, 0.4, 1), (100, 0.28, 1), (200, 0.2, 1), (100, 0.35, 2)]
+
+
+def short_chain(random: Random, steps: int, weight: float, lag: int) -> np.ndarray:
     x = random.normal(size=(steps + 50, 5))
-    for t in range(1, len(x)):
-        x[t] += 0.5 * x[t - 1] + 0.5 * np.r_[0, x[t - 1, :2], 0, 0]
+    for t in range(lag, len(x)):
+        x[t] += 0.5 * x[t - 1] + weight * np.r_[0, x[t - lag, :2], 0, 0]
     return x[50:]
 
 
-def graphs(case: str | int, seed: int) -> np.ndarray:
-    """Kernwerk's selected edges and those of a VAR(1), (2, causes, effects)."""
+def matrices(x: np.ndarray, *columns: str, **settings: Any) -> list[np.ndarray]:
+    """These columns of Kernwerk's edges, each as (causes, effects)."""
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    random = np.random.default_rng([seed, [*NULLS].index(case) if isinstance(case, str) else case])
-    x = np.asarray(NULLS[case](random) if isinstance(case, str) else short_chain(random, case), float)
-    ours = granger(x).edges.pivot(index="cause", columns="effect", values="selected")
-    return np.array([ours.to_numpy(float, na_value=0) > 0, var(x[None], 1)[1]])
+    result = granger(x, **settings)
+    names = result.nodes["node"]
+    wide = (result.edges.pivot(index="cause", columns="effect", values=column) for column in columns)
+    return [each.loc[names, names].to_numpy(float, na_value=0) > 0 for each in wide]
+
+
+def null_graphs(case: str, seed: int) -> list[np.ndarray]:
+    x = np.asarray(NULLS[case](np.random.default_rng([seed, [*NULLS].index(case)])), float)
+    return [*matrices(x, "selected", "significant"), var(x[None], 1)[1]]
+
+
+def short_graphs(steps: int, weight: float, lag: int, seed: int) -> list[np.ndarray]:
+    x = short_chain(np.random.default_rng([seed, steps]), steps, weight, lag)
+    chosen = matrices(x, "selected")
+    return [*chosen, *(matrices(x, "selected", lags=lag) if lag > 1 else chosen), var(x[None], lag)[1]]
 
 
 def run(page: Page, quick: bool) -> None:
     seeds, nulls, powers = range(2 if quick else 200), [], []
     with multiprocessing.get_context("spawn").Pool() as pool:
         for case in NULLS:
-            found = np.array(pool.starmap(graphs, [(case, seed) for seed in seeds]))
+            found = np.array(pool.starmap(null_graphs, [(case, seed) for seed in seeds]))
             nulls.append([case, *(f"{share:.1%}" for share in found.any((2, 3)).mean(0))])
-        for steps in (50, 100):
-            found = np.array(pool.starmap(graphs, [(steps, seed) for seed in seeds]))
+        for case in SHORT:
+            found = np.array(pool.starmap(short_graphs, [(*case, seed) for seed in seeds]))
             true, total = found[:, :, [0, 1], [1, 2]].sum(2), found.sum((2, 3))
-            shares = *(true.mean(0) / 2), *((total - true) / np.maximum(total, 1)).mean(0)
-            powers.append([str(steps), *(f"{share:.1%}" for share in shares)])
-    page.put("granger-nulls", table(["Series", "Kernwerk", "VAR(1)"], nulls))
-    columns = ["Steps", "Found: Kernwerk", "VAR(1)", "False discovery rate: Kernwerk", "VAR(1)"]
+            shares = *(true.mean(0) / 2), *((total - true) / np.maximum(total, 1)).mean(0)[::2]
+            powers.append([*map(str, case), *(f"{share:.1%}" for share in shares)])
+    page.put("granger-nulls", table(["Series", "Selected", "Significant", "VAR(1)"], nulls))
+    columns = [
+        "Steps",
+        "Weight",
+        "Lag",
+        "Found: default",
+        "given the lag",
+        "F test",
+        "False share: default",
+        "F test",
+    ]
     page.put("granger-short", table(columns, powers))

@@ -18,9 +18,10 @@ from reproductions.public_data import data_file
 
 SERIES = ("danube", "web_server", "ingestion", "netsim", "finance", "traffic")
 PEER_LAGS = 3
+WITH_LINKS = ("Kernwerk, with same-step links", "PCMCI+, with same-step links")
 
-#: Scores and the selected edges, each (causes, effects). A method that selects none has None.
-Found = tuple[np.ndarray, np.ndarray | None]
+#: Scores and the selected edges, each (causes, effects).
+Found = tuple[np.ndarray, np.ndarray]
 
 
 def run(page: Page, quick: bool) -> None:
@@ -37,8 +38,10 @@ def run(page: Page, quick: bool) -> None:
         "Kernwerk",
         "Its linear model",
         "Lag-one lasso path",
-        "Edges selected",
-        "Of those, true",
+        "Significant",
+        "True",
+        "Selected",
+        "True",
     ]
     page.put("granger-known", table([*columns, "Seconds a graph"], rows))
     for name, text in beside_peers(SERIES[2:4] if quick else SERIES).items():
@@ -67,9 +70,18 @@ def simulators(files: list[tuple[str, str]], **columns: str) -> list[str]:
         ours, linear = (edges.set_index(["effect", "cause"]) for edges in (found.edges, found.linear_edges))
         true = is_edge[ours.index]
         areas = [roc_auc_score(true, s[ours.index]) for s in (ours["score"], linear["score"], lasso)]
-        results.append([*areas, ours["selected"].sum(), true[ours["selected"]].sum(), seconds])
-    *areas, count, true_count, seconds = np.mean(results, 0)
-    return [*(f"{area:.3f}" for area in areas), f"{count:.1f}", f"{true_count:.1f}", f"{seconds:.2g}"]
+        counts = [
+            each
+            for name in ("significant", "selected")
+            for each in (ours[name].sum(), true[ours[name]].sum())
+        ]
+        results.append([*areas, *counts, seconds])
+    means = np.mean(results, 0)
+    return [
+        *(f"{area:.3f}" for area in means[:3]),
+        *(f"{count:.1f}" for count in means[3:-1]),
+        f"{means[-1]:.2g}",
+    ]
 
 
 def var(trials: np.ndarray, lags: int) -> Found:
@@ -100,17 +112,18 @@ def on_series(name: str) -> tuple[np.ndarray, dict[str, Found]]:
     values = frame[names].to_numpy(float)
     count = frame["trial"].nunique() if "trial" in frame else 1
     trials = ((values - values.mean(0)) / values.std(0)).reshape(count, -1, len(names))
+    links = result.same_step.rename(columns={"a": "cause", "b": "effect"})
     lagged, both = pcmci_plus(trials, PEER_LAGS)
     return matrix(read_table(data_file(f"graphs/{name}_truth.csv")).assign(edge=1), "edge") > 0, {
-        "Kernwerk, `score`": (matrix(result.edges, "score"), matrix(result.edges, "selected") > 0),
-        "the same with `min_gain=0.02`": (
-            np.empty(0),
-            matrix(result.edges, "selected") * (matrix(result.edges, "gain") > 0.02) > 0,
-        ),
+        "Kernwerk": (matrix(result.edges, "score"), matrix(result.edges, "selected") > 0),
+        "Kernwerk, `significant`": (np.empty(0), matrix(result.edges, "significant") > 0),
         f"VAR({PEER_LAGS})": var(trials, PEER_LAGS),
         "PCMCI+, lagged": lagged,
-        "Kernwerk, `combined_score`": (matrix(result.edges, "combined_score"), None),
-        "PCMCI+, with same-step links": both,
+        WITH_LINKS[0]: (
+            matrix(result.edges, "combined_score"),
+            matrix(result.edges, "selected") + matrix(links, "selected") > 0,
+        ),
+        WITH_LINKS[1]: both,
     }
 
 
@@ -140,9 +153,14 @@ def beside_peers(names: tuple[str, ...]) -> dict[str, str]:
         chosen = [t[off & found[method][1]] for (t, found), off in zip(results, pairs, strict=True)]
         return [f"{each.sum()} of {len(each)}" for each in chosen] + [f"{np.concatenate(chosen).mean():.0%}"]
 
-    shares = [
-        [method, *true_share(method)] for method, (_, selected) in methods.items() if selected is not None
-    ]
+    def f1(method: str) -> list[str]:
+        values = []
+        for (truth, found), off in zip(results, pairs, strict=True):
+            true, chosen = ((m | m.T if method in WITH_LINKS else m)[off] for m in (truth, found[method][1]))
+            values.append(2 * (true & chosen).sum() / (true.sum() + chosen.sum()))
+        return [method, *(f"{value:.2f}" for value in (*values, np.mean(values)))]
+
+    shares = [[method, *true_share(method)] for method in methods if method not in WITH_LINKS]
     counts = [
         "edges in the known graph",
         *(str(truth[off].sum()) for (truth, _), off in zip(results, pairs, strict=True)),
@@ -151,5 +169,6 @@ def beside_peers(names: tuple[str, ...]) -> dict[str, str]:
     return {
         "auroc": areas(roc_auc_score),
         "aupr": areas(average_precision_score, ("chance", chance)),
+        "f1": table(["", *names, "mean"], [*map(f1, methods)]),
         "true-share": table(["", *names, "in all"], [*shares, counts]),
     }

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 from kernwerk import Kernel, KernwerkError, KernwerkWarning, read_table
 from kernwerk_plugins.granger import granger
-from reference.series import CHAIN, best, chain, selected
+from reference.series import CHAIN, best, chain, selected, significant
 
 pytestmark = pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
 
@@ -28,9 +28,9 @@ def as_frame(trials):
 
 def test_it_finds_the_quadratic_edge_that_the_linear_model_misses():
     result = granger(chain(0))
-    assert (
-        " ".join(result.edges)
-        == "cause effect score p_value q_value selected lag sign combined_score size slope gain"
+    assert " ".join(result.edges) == (
+        "cause effect score p_value q_value selected significant lag sign combined_score size slope "
+        "slope_low slope_high gain statistic df df_residual explained_by"
     )
     assert len(result.edges) == 12
     assert selected(result.edges) == best(result.edges, 2) == set(result.to_networkx().edges) == CHAIN
@@ -78,7 +78,10 @@ def test_every_spelling_of_the_same_trials_gives_the_same_graph():
     )
     for spelling in (shuffled, dated.set_index(["who", "t"])):
         found = granger(spelling, lags=2, time="t", trial="who").edges
-        unitless = (edges.drop(columns=["size", "slope"]) for edges in (found, expected.edges))
+        unitless = (
+            edges.drop(columns=["size", "slope", "slope_low", "slope_high"])
+            for edges in (found, expected.edges)
+        )
         pd.testing.assert_frame_equal(*unitless, rtol=1e-3, atol=1e-6)
 
 
@@ -102,7 +105,7 @@ def test_offsets_and_a_shared_response_are_removed_unless_switched_off(switch, e
     result = granger(chain(0) + extra, lags=1)
     assert selected(result.edges) == CHAIN
     assert [switch in note for note in result.notes] == [True]
-    assert selected(granger(chain(0) + extra, lags=1, **{switch: False}).edges) - CHAIN
+    assert significant(granger(chain(0) + extra, lags=1, **{switch: False}).edges) - CHAIN
 
 
 def test_groups_may_overlap_and_show_their_inner_structure():

@@ -4,7 +4,7 @@ import pytest
 
 from kernwerk import read_table
 from kernwerk_plugins.granger import granger
-from reference.series import CHAIN, chain, pair, selected, slow
+from reference.series import CHAIN, chain, pair, selected, significant, slow
 
 pytestmark = pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
 
@@ -29,7 +29,7 @@ def test_terms_of_time_are_controlled_for_unless_switched_off(switch, extra, tex
     result = granger(x, lags=1)
     assert selected(result.edges) == CHAIN
     assert [text in note and f"{switch}=false" in note for note in result.notes] == [True]
-    assert selected(granger(x, lags=1, seasons=False, trends=False).edges) - CHAIN
+    assert significant(granger(x, lags=1, seasons=False, trends=False).edges) - CHAIN
 
 
 @pytest.mark.parametrize("kind", ["number", "square", "category"])
@@ -138,11 +138,13 @@ def test_fred_md(real_data):
         "HOUST",
         "OILPRICEx",
     ]
-    assert granger(frame, features=names).nodes.set_index("node").loc["M2SL", "own_past_error"] < 2e-4
+    levels = granger(frame, features=names, trends=False)
+    assert levels.nodes.set_index("node").loc["M2SL", "own_past_error"] < 2e-4
     settings = {"features": names, "transform": {"*": ["log", "diff"], "[UFG]*": "diff"}}
     result, before_2020 = granger(frame, **settings), granger(frame[frame["sasdate"] < "2020"], **settings)
     assert selected(result.edges) >= selected(before_2020.edges)
-    assert selected(before_2020.edges) - selected(granger(frame, remove_outliers=False, **settings).edges)
+    kept = granger(frame, remove_outliers=False, **settings)
+    assert selected(before_2020.linear_edges) - selected(kept.linear_edges)
     # Jobs lower unemployment, and oil raises prices.
     signs = result.edges.query("selected").set_index(["cause", "effect"])["sign"]
     assert (signs["PAYEMS", "UNRATE"], signs["OILPRICEx", "CPIAUCSL"]) == (-1, 1)

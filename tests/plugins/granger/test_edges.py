@@ -80,7 +80,7 @@ def test_a_link_within_a_step_is_no_edge_and_raises_the_combined_score_both_ways
     assert all(each >= CHAIN for each in links)
     assert np.mean([1 - 2 / len(each) for each in links]) <= 0.1  # The false share, which is 0.04 on average.
     result = results[0]
-    assert " ".join(result.same_step) == "a b score p_value q_value selected"
+    assert " ".join(result.same_step) == "a b score p_value q_value selected significant explained_by"
     assert (len(result.same_step), selected(result.edges)) == (10, set())
     ranked = result.edges.sort_values("combined_score", ascending=False)
     assert best(ranked, 4) == CHAIN | {(b, a) for a, b in CHAIN}
@@ -107,13 +107,18 @@ def test_an_edge_that_holds_for_part_of_the_time_is_marked():
     assert selected(granger(x, lags=1, min_gain=0).edges) == {("x0", "x1")}
 
 
-def test_a_hidden_driver_gets_a_warning_and_a_least_gain_thins_its_edges():
-    x = slow(0, 3000, 6, 0) + 0.5 * slow(1, 3000, 1, 0.9)
-    x[1:, 1] += 0.6 * x[:-1, 0]
-    result = granger(x, lags=1, kernels="linear")
-    assert any("common driver" in text for text in result.warnings)
-    assert len(selected(result.edges)) > 20
-    assert selected(granger(x, lags=1, kernels="linear", min_gain=0.1).edges) == {("x0", "x1")}
+def test_a_least_gain_leaves_out_small_edges_and_says_so():
+    x = slow(0, 3000, 4, 0)
+    x[1:, 1::2] += [0.6, 0.15] * x[:-1, ::2]
+    edges = granger(x, lags=1, kernels="linear", min_gain=0.1).edges
+    assert selected(edges) == {("x0", "x1")}
+    assert edges.set_index(["cause", "effect"]).loc[("x2", "x3"), "explained_by"] == "a gain below min_gain"
+
+
+def test_a_dense_graph_gets_a_warning():
+    x = slow(0, 1000, 6, 0)
+    x[1:, 3:] += 0.5 * x[:-1, :3].sum(1, keepdims=True)
+    assert any("The graph is dense" in text for text in granger(x, lags=1, kernels="linear").warnings)
 
 
 @pytest.mark.parametrize("form", ["additive", "joint"])

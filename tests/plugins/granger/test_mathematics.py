@@ -102,6 +102,7 @@ def test_with_constant_noise_the_linear_test_is_the_f_test_and_the_slope_that_of
             (np.square(least_squares(y, others, *controls)[1]).sum() / np.square(full).sum() - 1) * spare / 2
         )
         assert edge["p_value"] == pytest.approx(stats.f.sf(ratio, 2, spare), rel=1e-3)
+        assert edge[["statistic", "df", "df_residual"]].tolist() == pytest.approx([ratio, 2, spare], rel=1e-3)
         assert edge["slope"] == pytest.approx(weights[int(edge["lag"]) - 1], rel=0.03)
     tested = edges[edges.index.get_level_values(0).isin(causes or list(frame))]
     np.testing.assert_allclose(tested["q_value"], stats.false_discovery_control(tested["p_value"]))
@@ -117,3 +118,21 @@ def test_the_same_step_test_is_the_t_test_of_the_partial_correlation():
         expected = stats.f.sf(291 * r**2 / (1 - r**2), 1, 291)
         assert links.loc[(f"x{a}", f"x{b}"), "p_value"] == pytest.approx(expected, rel=1e-3)
         assert links.loc[(f"x{a}", f"x{b}"), "score"] == pytest.approx(abs(r), abs=0.03)
+
+
+@pytest.mark.parametrize("changing", [False, True])
+def test_the_slopes_interval_is_the_wider_of_the_classical_and_the_robust_one(changing):
+    x = slow(0, 400, 3) * [1, 5, 0.1]
+    x[1:, 1] = 2 * x[:-1, 0] + x[1:, 1] * (np.abs(x[:-1, 0]) if changing else 1)
+    edges = granger(x, lags=1, kernels="linear", remove_outliers=False).edges.set_index(["cause", "effect"])
+    past = np.c_[x[:-1], np.ones(399)]
+    hat = np.linalg.pinv(past)
+    residuals = x[1:, 1] - past @ hat @ x[1:, 1]
+    classical = np.square(hat[0]).sum() * np.square(residuals).sum() / 395
+    robust = np.square(hat[0]) @ (np.square(residuals) / (1 - np.diag(past @ hat)))  # HC2
+    assert (robust > 2 * classical) == changing
+    margin = stats.t.ppf(0.975, 395) * max(classical, robust) ** 0.5
+    expected = hat[0] @ x[1:, 1] + [-margin, margin]
+    assert edges.loc[("x0", "x1"), ["slope_low", "slope_high"]].tolist() == pytest.approx(
+        expected, abs=margin / 200
+    )

@@ -17,14 +17,13 @@ from scipy.signal import lfilter
 from kernwerk import Ranks
 from kernwerk_plugins.granger._cleaning import clean
 from kernwerk_plugins.granger._design import make_series
+from kernwerk_plugins.granger._inference import infer_edges
 from kernwerk_plugins.granger._messages import Messages
 from kernwerk_plugins.granger._panel import ColumnRoles, read_panel
 from kernwerk_plugins.granger._ranking import _Ridge, _with_linear_features
-from kernwerk_plugins.granger._regression import Regression
 from kernwerk_plugins.granger._seasons import TimeTerm, periods_of
-from kernwerk_plugins.granger._significance import edge_tests
 from kernwerk_plugins.kernels import RBF, Linear
-from reference.series import chain, least_squares, slow
+from reference.series import chain, least_squares, path, slow, var
 
 pytestmark = pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
 
@@ -42,12 +41,15 @@ def cleaned_of(data, groups=None):
 def design_of(data, lags=1, groups=None):
     cleaned = cleaned_of(data, groups)
     allowed, kernels = np.ones((len(cleaned.panel.nodes),) * 2, bool), [Linear(), RBF(median_factor=2.0)]
-    return make_series(cleaned, allowed, kernels, True, torch.device("cpu"), Ranks()).design(lags)
+    return make_series(cleaned, allowed, kernels, True, torch.device("cpu"), Ranks()).design(
+        range(1, lags + 1)
+    )
 
 
 def p_values(data):
     """(causes, effects)"""
-    return edge_tests(Regression(design_of(data))).p_values.numpy()
+    design = design_of(data)
+    return infer_edges(design, np.ones(design.nodes), 0, 0.05, Messages()).graph.tests.p_values.numpy()
 
 
 @given(period=st.floats(2.5, 150), amplitude=st.sampled_from([2, 30]), seed=st.integers(0, 9))
@@ -165,14 +167,25 @@ def test_few_runs_on_unrelated_series_have_any_edge(null, runs, most):
 
 
 @pytest.mark.slow
-def test_fifty_steps_are_enough_to_find_most_of_a_chain():
+@pytest.mark.parametrize(("steps", "weight"), [(50, 0.5), (150, 0.25)])
+def test_a_short_chain_is_found_nearly_as_often_as_by_the_f_test(steps, weight):
     found = []
     for seed in range(60):
-        x = np.random.default_rng(seed).normal(size=(100, 5))
-        for t in range(1, 100):
-            x[t] += 0.5 * x[t - 1] + 0.5 * np.r_[0, x[t - 1, :2], 0, 0]
-        found += [*selections(x[50:])[[0, 1], [1, 2]]]
-    assert np.mean(found) >= 0.6
+        x = var(seed, path(5, 3, weight), steps)
+        found.append([each[[0, 1], [1, 2]] for each in (selections(x), f_test_selections(x))])
+    ours, classical = np.mean(found, (0, 2))
+    assert ours >= classical - 0.1 > 0.6
+
+
+def f_test_selections(x):
+    is_edge, p_values = ~np.eye(x.shape[1], dtype=bool), []
+    for cause, effect in np.argwhere(is_edge):
+        pasts = np.delete(x[:-1], cause, 1), x[:-1]
+        less, full = (np.square(least_squares(x[1:, effect], past)[1]).sum() for past in pasts)
+        spare = len(x) - x.shape[1] - 2
+        p_values.append(stats.f.sf((less / full - 1) * spare, 1, spare))
+    is_edge[is_edge.copy()] = stats.false_discovery_control(p_values) <= 0.05
+    return is_edge
 
 
 def test_rare_events_that_do_follow_each_other_are_found():

@@ -1,3 +1,4 @@
+from pathlib import Path
 from xml.etree import ElementTree
 
 import networkx as nx
@@ -6,7 +7,7 @@ import pandas as pd
 import pytest
 
 from kernwerk_plugins.granger import granger
-from reference.series import CHAIN, chain, pair, selected, slow
+from reference.series import CHAIN, chain, noisy_mediator, pair, selected, slow
 
 TRIALS = "granger data.path=f.csv data.time=t data.trial=trial lags=1"
 
@@ -22,7 +23,7 @@ def frame():
 def test_the_files_all_tell_the_same_graph(kernwerk, frame):
     finished = kernwerk(TRIALS)
     assert (finished.metrics["graph/selected"], finished.metrics["choices/lags"]) == (2, 1)
-    edges = pd.read_csv(finished.folder / "edges.csv")
+    edges = pd.read_csv(finished.folder / "edges.csv", keep_default_na=False)
     pd.testing.assert_frame_equal(edges, granger(frame, 1, "t", "trial").edges, rtol=1e-4)
     graph = nx.read_graphml(finished.folder / "graph.graphml")
     assert set(graph.edges) == selected(edges) == CHAIN
@@ -36,6 +37,14 @@ def test_the_files_all_tell_the_same_graph(kernwerk, frame):
     assert (graph.edges["x0", "x1"]["lag"], graph.edges["x0", "x1"]["sign"]) == (1, 1)
     assert len(pd.read_csv(finished.folder / "same_step.csv")) == 6
     assert selected(pd.read_csv(finished.folder / "shapes.csv").assign(selected=True)) == CHAIN
+
+
+def test_a_saved_result_has_the_report_with_what_explains_the_other_edges():
+    x = noisy_mediator(0)
+    granger(pd.DataFrame(x, columns=["a", "<m>", "b", "c"]), kernels="linear").save("saved")
+    page = Path("saved/report.html").read_text(encoding="utf-8")
+    for text in ("2 of 12 edges are selected", "95% interval", "the path a → &lt;m&gt; → b", "<svg"):
+        assert text in page
 
 
 def test_each_setting_for_real_series_has_an_override(kernwerk):
