@@ -128,7 +128,7 @@ def floor(case: Case) -> float:
 
 def one_call(rows: int, on_tiles: bool) -> Callable[[], float]:
     if on_tiles:  # In a process of its own.
-        statistic.fused_cpu_hsic = tiled_hsic
+        statistic.numba_hsic = tiled_hsic
     small, case = Case(500), Case(rows)
     value_and_gradient(ours(small), *small.sample())
     x, y = case.sample()

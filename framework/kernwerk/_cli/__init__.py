@@ -111,6 +111,7 @@ def _run_one(task: str, primary: str, composed: DictConfig, overrides: list[str]
     with config_loader() as loader:
         callbacks = Callbacks(composed)
         callbacks.on_run_start(config=composed, config_name=primary)
+        # Hydra's function calls `job` above, which leads to Kernwerk's of the same name.
         outcome = hydra_utils.run_job(job, composed, "hydra.run.dir", None, HydraContext(loader, callbacks))
         callbacks.on_run_end(config=composed, config_name=primary, job_return=outcome)
     _ = outcome.return_value  # This raises any other error of the job.

@@ -45,7 +45,10 @@ class Inference:
 def infer_edges(
     design: Design, roughness: np.ndarray, windows: int, fdr: float, messages: Messages
 ) -> Inference:
-    """`roughness` is from `measure_roughness`, and `windows` is the setting `stability`."""
+    """Test the edges, again on ranks if some series are far from normal, and then select among them.
+
+    `roughness` is from `measure_roughness`, and `windows` is the setting `stability`.
+    """
     regression, tests = _test_edges(design, fdr)
     effects, series = estimate_effects(regression), [design.series]
     # In a skewed or heavy-tailed series a few rows carry the test, which leaves it little power.

@@ -96,9 +96,9 @@ def _add_delays(
         left_out = sorted({*found} - {*lags})
         if left_out or not found:
             break
-    if lags[-1] > len(lags) and lags[-1] > _COUNTS[-1]:
+    if lags[-1] > _COUNTS[-1]:
         delays = format_names([str(lag) for lag in lags[count:]], quoted=False)
-        messages.note(f"The series also act on each other after {delays} steps, so those lags were added.")
+        messages.note(f"The series also depend on their past after {delays} steps, so those lags were added.")
     if left_out:
         delays = format_names([str(lag) for lag in left_out], quoted=False)
         messages.warn(
@@ -145,10 +145,8 @@ def _screen_delays(design: Design, is_used: Tensor, shortest: int) -> tuple[Tens
 
     longest = min(_MAX_DELAY, int(panel.run_length.max()) // 2, len(x) // 4)
     delays = [delay for delay in range(shortest, longest + 1) if delay not in design.lags]
-    effects, causes = (
-        unexplained(series.values[design.rows]),
-        unexplained(series.features[design.rows][:, columns]),
-    )
+    effects = unexplained(series.values[design.rows])
+    causes = unexplained(series.features[design.rows][:, columns])
     inflation = effects.new_tensor(len(x) / (len(x) - x.shape[1]))
     allowed = design.allowed[design.cause[design.block][columns]][:, design.effect]
     is_linear = design.kernel[design.block][columns] == 0

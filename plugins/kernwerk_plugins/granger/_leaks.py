@@ -161,6 +161,7 @@ class _Graph:
 
 
 def _judge_edges(graph: _Graph, roughness: np.ndarray) -> Verdicts:
+    """Find the share of each significant edge that no leak explains, test it, and say why an edge fails."""
     evidence, significant, names = graph.evidence, graph.is_edge, graph.names
     p_values, (direct, is_sole_leader) = evidence.p_values.numpy(), graph.direct_shares()
     is_nonlinear, own = evidence.is_nonlinear.numpy() > 0, np.maximum(graph.lagged, 1e-9)
@@ -199,6 +200,7 @@ def _judge_edges(graph: _Graph, roughness: np.ndarray) -> Verdicts:
 
 
 def _judge_links(graph: _Graph) -> Verdicts:
+    """The same for the links within a step, with the guards for crowds and paths."""
     crowding = graph.crowding(graph.link_p_values, graph.pairs)
     by_path = np.maximum(graph.leaks, graph.leaks.T).clip(max=_MAX_LEAK) / np.maximum(graph.same_step, 1e-9)
     z, unexplained = _z(graph.link_p_values) / crowding, (1 - by_path).clip(0)

@@ -104,7 +104,7 @@ class EdgeTests:
 
 
 def edge_tests(regression: Regression) -> EdgeTests:
-    """Test each cause of each effect."""
+    """Test each cause of each effect, by its features in `_FeatureTest` and by its products."""
     design, local, products = regression.design, regression.design.local, regression.products
     if not regression.is_complete:
         return EdgeTests(Evidence(*_no_evidence(design.allowed.shape) * torch.nan))

@@ -102,6 +102,7 @@ def _run_eagerly(
     """The usual case: a back end finds the value and its gradient together."""
     inputs, precision = None, precision_of(*rows)
     if options.rank is None:
+        # A Gaussian kernel gives only its scaled rows. The back end computes its tiles.
         inputs = as_input(kernels[0], rows[0], options.fused), as_input(kernels[1], rows[1], options.fused)
         result = exact_hsic(*inputs, precision, options)
     else:
@@ -124,9 +125,9 @@ def exact_hsic(x: Input, y: Input, dtype: torch.dtype, options: HSICOptions) -> 
         if found:
             return found
     if isinstance(x, GaussianInput) and isinstance(y, GaussianInput) and x.source.is_cpu and y.source.is_cpu:
-        from kernwerk_plugins.hsic._backends.cpu.statistic import fused_cpu_hsic
+        from kernwerk_plugins.hsic._backends.cpu.statistic import numba_hsic
 
-        return fused_cpu_hsic((x, y), unbiased, dtype, ranks, names)
+        return numba_hsic((x, y), unbiased, dtype, ranks, names)
     return tiled_hsic((x, y), unbiased, dtype, ranks, names)
 
 

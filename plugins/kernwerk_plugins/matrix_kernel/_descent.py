@@ -138,6 +138,7 @@ class Descent:
                 momentum.accept(proposal.objective < iterate.objective)
                 return proposal
             momentum.reject()
+        # The plain step: the weights and the output kernel, and then the coefficients.
         weights, output_kernel = self._update_weights_and_output_kernel(iterate)
         pruned = weights if options.accelerate else self._prune(weights, iterate)
         if not options.accelerate and not torch.equal(pruned, weights):

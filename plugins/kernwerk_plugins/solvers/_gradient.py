@@ -259,6 +259,7 @@ class Gradient(Solver):
         return self._stage.pace * _SCHEDULES["cosine"](min((step - first) / max(last - first, 1), 1.0))
 
     def step(self, batch: Split) -> Step:
+        """The squared error in a warm start, and then the loss. Lightning steps the optimiser."""
         model = self.problem.model
         if self.warm_start_epochs:
             return Step(functional.mse_loss(*align(model(batch.inputs), batch.targets)))

@@ -7,4 +7,4 @@ from kernwerk_plugins.hsic._backends.tiled import tiled_hsic
 def each_back_end(request, monkeypatch):
     """Two Gaussian kernels also on the torch tiles, which serve them on a GPU."""
     if request.param == "tiles":
-        monkeypatch.setattr("kernwerk_plugins.hsic._backends.cpu.statistic.fused_cpu_hsic", tiled_hsic)
+        monkeypatch.setattr("kernwerk_plugins.hsic._backends.cpu.statistic.numba_hsic", tiled_hsic)

@@ -44,7 +44,7 @@ from kernwerk_plugins.hsic._backends.cpu.tiles import (
 _MIN_ROWS_TO_DIVIDE = 1024
 
 
-def fused_cpu_hsic(
+def numba_hsic(
     inputs: tuple[GaussianInput, GaussianInput],
     unbiased: bool,
     dtype: torch.dtype,
