@@ -72,7 +72,7 @@ class _Graph:
         self.same_step = np.where(self.is_plain_link | self.is_plain_link.T, same_step.strengths.numpy(), 0)
         self._correlations = same_step.plain_strengths.numpy()
         #: What the strongest path through one other node could leak, and that node.
-        self.leaks, self._middles = self._find_paths()
+        self.leaks, self.middles = self._find_paths()
         #: A number for each node, which it shares with those whose innovations go with its own.
         self._crowd_of = connected_components(self.plain_p_values * self.pairs.sum() <= fdr)[1]
 
@@ -149,7 +149,7 @@ class _Graph:
             there, back = self.lagged[start, end], self.lagged[end, start]
             return "–" if there == back == 0 else "→" if there >= back else "←"
 
-        middle = self._middles[first, last]
+        middle = self.middles[first, last]
         steps = (
             self.names[first],
             arrow(first, middle),
@@ -202,13 +202,16 @@ def _judge_edges(graph: _Graph, roughness: np.ndarray) -> Verdicts:
 def _judge_links(graph: _Graph) -> Verdicts:
     """The same for the links within a step, with the guards for crowds and paths."""
     crowding = graph.crowding(graph.link_p_values, graph.pairs)
-    by_path = np.maximum(graph.leaks, graph.leaks.T).clip(max=_MAX_LEAK) / np.maximum(graph.same_step, 1e-9)
+    # Only the weakest side of a triangle can be explained by the other two.
+    joined = _combine(graph.lagged, graph.lagged.T, graph.same_step)
+    leaks = graph.leaks * (np.take_along_axis(joined, graph.middles, 1) > joined)
+    by_path = np.maximum(leaks, leaks.T).clip(max=_MAX_LEAK) / np.maximum(graph.same_step, 1e-9)
     z, unexplained = _z(graph.link_p_values) / crowding, (1 - by_path).clip(0)
     selected = _select(_p_value(z), z, unexplained, graph.is_plain_link, graph.pairs, graph.fdr)
 
     reasons = np.full(selected.shape, "", object)
     for a, b in np.argwhere(graph.is_link & ~selected):
-        ends = (a, b) if graph.leaks[a, b] >= graph.leaks[b, a] else (b, a)
+        ends = (a, b) if leaks[a, b] >= leaks[b, a] else (b, a)
         shares = {
             graph.describe_path(*ends): by_path[a, b],
             "a hidden driver": 1 - 1 / crowding[a, b],

@@ -20,8 +20,8 @@ _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]"
 
 _EDGES_SHOWN, _EDGES_IN_REPORT, _MAX_BARS, _MAX_OUTPUT_KERNELS, _MAX_SHAPES = 10, 200, 30, 4, 24
 _STATISTICS = (
-    "F belongs to the best of up to three tests of an edge: linear, non-linear, and in products. The p-value "
-    "allows for that choice, so it is larger than F alone would give, and q also allows for all other pairs."
+    "F belongs to the best of up to three tests of an edge: linear, non-linear, and in products. The q-value "
+    "allows for that choice, and for all other pairs."
 )
 _CAVEAT = (
     "A selected edge means that the cause's past helps to predict the effect, given the past of all other "
@@ -166,9 +166,9 @@ def make_report(found: GrangerResult, title: str) -> Result:
     which = f", for the best {_MAX_BARS}" if len(nodes) > _MAX_BARS else ""
 
     blocks: list[Block] = [Note(_CAVEAT), _graph_block(found)]
-    blocks += _edge_tables(edges, found.same_step, found.choices["fdr"])
     if edges["selected"].any():
         blocks.append(Note(_STATISTICS))
+    blocks += _edge_tables(edges, found.same_step, found.choices["fdr"])
     blocks += _shapes(found)
     heading = f"Held-out gain of each node over its own past{which}"
     blocks.append(Bars(heading, "share of error removed", dict(gains[["node", "gain"]].values)))
@@ -246,9 +246,9 @@ def _edge_tables(edges: pd.DataFrame, same_step: pd.DataFrame, fdr: float) -> li
     edges = edges.assign(**{"95% interval": low + " to " + high, "F": edges["statistic"], "df": degrees})
     edge, link = ["cause", "effect", "lag", "sign"], ["a", "b", "score", "q_value"]
     parts = {
-        "Selected edges": (
+        "Effects and tests of the selected edges": (
             edges[edges["selected"]],
-            [*edge, "size", "slope", "95% interval", "gain", "stability", "F", "df", "q_value", "linear q"],
+            [*edge, "size", "slope", "95% interval", "gain", "stability", "F", "df", "q_value"],
         ),
         "Links within one step, which have no direction": (same_step.query("selected"), link),
         "Causes that help to predict, but need not be links": (
@@ -259,7 +259,7 @@ def _edge_tables(edges: pd.DataFrame, same_step: pd.DataFrame, fdr: float) -> li
             same_step.query("significant and not selected"),
             [*link, "explained_by"],
         ),
-        "Edges that only the linear test finds": (
+        "Edges that are significant only by the linear test": (
             edges[~edges["significant"] & (edges["linear q"] <= fdr)],
             [*edge, "gain", "q_value", "linear q"],
         ),
