@@ -1,6 +1,7 @@
 """Every solver trains, resumes and predicts on a GPU as on the CPU. This needs an installed Kernwerk."""
 
 import os
+import warnings
 from importlib.metadata import entry_points
 
 import numpy as np
@@ -189,6 +190,21 @@ def test_a_granger_graph_is_that_of_the_cpu(columns, settings):
             pd.read_csv(f"{folder}/{name}.csv", index_col=[0, 1]).sort_index() for folder in ("cpu", "gpu")
         )
         pd.testing.assert_frame_equal(*tables, rtol=1e-3, atol=1e-4)
+
+
+def test_ranks_twins_feedback_and_delays_give_the_graph_of_the_cpu():
+    from kernwerk_plugins.granger import granger
+    from reference.series import path, slow, var
+
+    weights = path(4, 2, 0.3)
+    weights[1, 0] = 0.3
+    x = var(0, weights, 400)
+    x[12:, 2] += x[:-12, 0]
+    x = np.c_[x[:, :3], np.exp(x[:, 3]), x[:, 1] + 0.1 * slow(1, 400, 1)[:, 0]]
+    with warnings.catch_warnings(action="ignore"):
+        found = [granger(x, form="additive", device=device).edges for device in ("cpu", DEVICE)]
+    tables = (edges.set_index(["cause", "effect"]).sort_index() for edges in found)
+    pd.testing.assert_frame_equal(*tables, rtol=1e-3, atol=1e-4)
 
 
 def test_tensors_on_the_gpu_are_taken_wherever_rows_are():
