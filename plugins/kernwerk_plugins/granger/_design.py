@@ -44,15 +44,11 @@ def make_series(
     has_inputs = np.array([bool(own) for own in inputs.values()])
     allowed = (allowed & has_inputs[:, None]) | np.eye(len(allowed), dtype=bool)
 
-    def node(name: str) -> NodeFeatures:
-        own = panel.nodes[name]
-        return _make_node(name, values[:, own], values[:, inputs[name] or own], kernels)
-
     covariates = [values[:, :0]]
     for name, own in panel.covariates.items():
         further = _kernel_features(name, values[:, own], kernels) if len(own) == 1 else []
         covariates += [values[:, own].nan_to_num(), *further]
-    nodes = ranks.map(node, [*panel.nodes])
+    nodes = ranks.map(lambda name: _make_node(name, cleaned, kernels), [*panel.nodes])
     edges = torch.from_numpy(allowed).to(device)
     return Series(cleaned, nodes, torch.cat(covariates, 1), edges, kernels, learn_outputs, device, ranks)
 
@@ -91,8 +87,13 @@ class Series:
         scores = normal_scores(values[:, channels])
         values[:, channels] = (scores - np.nanmean(scores, 0)) / np.nanstd(scores, 0)
         cleaned = replace(self.cleaned, panel=replace(self.cleaned.panel, values=values))
-        allowed = self.allowed.cpu().numpy()
-        return make_series(cleaned, allowed, self.kernels, self.learn_outputs, self.device, self.ranks)
+        nodes = [*self.nodes]
+        changed = [i for i, own in enumerate(cleaned.panel.nodes.values()) if {*own} & {*channels}]
+        names = [[*cleaned.panel.nodes][index] for index in changed]
+        made = self.ranks.map(lambda name: _make_node(name, cleaned, self.kernels), names)
+        for index, node in zip(changed, made, strict=True):
+            nodes[index] = node
+        return replace(self, cleaned=cleaned, nodes=nodes)
 
     @cached_property
     def values(self) -> Tensor:
@@ -291,8 +292,11 @@ class NodeFeatures:
     remainder: Tensor
 
 
-def _make_node(name: str, channels: Tensor, inputs: Tensor, kernels: Sequence[Kernel]) -> NodeFeatures:
-    """`inputs` are those of the channels that may be causes."""
+def _make_node(name: str, cleaned: CleanedPanel, kernels: Sequence[Kernel]) -> NodeFeatures:
+    """Its features are made of the channels that are not redundant, if it has any."""
+    everything, own = torch.from_numpy(cleaned.panel.values), cleaned.panel.nodes[name]
+    channels = everything[:, own]
+    inputs = everything[:, [channel for channel in own if channel not in cleaned.redundant] or own]
     complete = ~channels.isnan().any(1)
     channels = channels.nan_to_num()
     basis = torch.eye(channels.shape[1], dtype=torch.float64)

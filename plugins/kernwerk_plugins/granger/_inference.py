@@ -101,14 +101,15 @@ def _are_significant(tests: EdgeTests, design: Design, fdr: float) -> Tensor:
 
 
 def _far_from_normal(regression: Regression) -> list[int]:
-    """The channels that are skewed, or whose node has residuals with heavy tails."""
+    """The channels whose node has residuals with heavy tails. In a skewed channel, mildly heavy ones do."""
     design, panel = regression.design, regression.design.panel
-    rows, residuals = len(design.rows), design.gather(regression.residuals)
-    is_far = _are_skewed(design)
-    kurtosis = residuals.pow(4).mean(0) / residuals.square().mean(0).square().clamp_min(1e-300)
-    is_heavy = kurtosis > max(_HEAVY_KURTOSIS, 3 + _ERRORS * (24 / rows) ** 0.5)
-    for node in design.effect[is_heavy].tolist():
-        is_far[[*panel.nodes.values()][node]] = True
+    residuals, kurtosis = design.gather(regression.residuals), np.zeros(panel.series.stop)
+    of_outputs = residuals.pow(4).mean(0) / residuals.square().mean(0).square().clamp_min(1e-300)
+    channels_of = [*panel.nodes.values()]
+    for node, value in zip(design.effect.tolist(), of_outputs.tolist(), strict=True):
+        kurtosis[channels_of[node]] = kurtosis[channels_of[node]].clip(value)
+    is_far = kurtosis > 3 + _ERRORS * (24 / len(residuals)) ** 0.5
+    is_far &= _are_skewed(design) | (kurtosis > _HEAVY_KURTOSIS)
     # The ranks of a series with two values are that series.
     channels = [int(i) for i in np.flatnonzero(is_far) if len(np.unique(panel.values[:, i])) > 3]
     return design.ranks.first(channels)

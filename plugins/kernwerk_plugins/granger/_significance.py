@@ -226,15 +226,16 @@ def _statistic(
     for cause, own, output in (
         part.T for part in share.nonzero().split(_CHUNK_ENTRIES // basis[0, 0].numel() + 1)
     ):
-        terms = basis[cause, own] * residuals[cause, own, :, output, None] * inflation[cause, 0].sqrt()
+        at, errors = (cause, own, output), residuals[cause, own, :, output]
+        terms = basis[cause, own] * errors[..., None] * inflation[cause, 0].sqrt()
         variances, axes = torch.linalg.eigh(terms.mT @ terms)
         squares = (scores[cause, own, None, :, output] @ axes)[:, 0].square()
-        robust[cause, own, output] = (squares / variances.maximum(noise[cause, own, output, None])).sum(1)
-    # The null's residuals hold the effect itself, so k events could never reach more than k, however exactly
-    # they repeat.
-    null_variance = torch.linalg.vecdot(weights, residuals.square(), dim=2)
-    credit = null_variance / (_LEFT_OUT_FACTOR * left_out_variance.maximum(noise))
-    robust = (robust * credit.clamp_min(1)).minimum(constant)
+        found = (squares / variances.maximum(noise[at][:, None])).sum(1)
+        # The null's residuals hold the effect itself, so k events could never reach more than k, however
+        # exactly they repeat.
+        null_variance = torch.linalg.vecdot(weights[cause, own, :, output], errors.square())
+        credit = null_variance / (_LEFT_OUT_FACTOR * left_out_variance[at].maximum(noise[at]))
+        robust[at] = (found * credit.clamp_min(1)).minimum(constant[at])
     return blend(constant, robust, share), constant, tested, spare
 
 
