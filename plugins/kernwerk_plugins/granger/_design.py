@@ -68,6 +68,8 @@ class Series:
     learn_outputs: bool
     device: torch.device
     ranks: Ranks
+    #: Whether some series were replaced by their normal scores.
+    has_normal_scores: bool = False
 
     @property
     def is_nonlinear(self) -> bool:
@@ -77,7 +79,8 @@ class Series:
         """With the linear kernel alone. If that was the first, its features are at hand."""
         if type(self.kernels[0]) is not Linear or self.covariates.numel():
             allowed = self.allowed.cpu().numpy()
-            return make_series(self.cleaned, allowed, [Linear()], self.learn_outputs, self.device, self.ranks)
+            made = make_series(self.cleaned, allowed, [Linear()], self.learn_outputs, self.device, self.ranks)
+            return replace(made, has_normal_scores=self.has_normal_scores)
         nodes = [replace(node, features=node.features[:1]) for node in self.nodes]
         return replace(self, nodes=nodes, kernels=self.kernels[:1])
 
@@ -93,7 +96,7 @@ class Series:
         made = self.ranks.map(lambda name: _make_node(name, cleaned, self.kernels), names)
         for index, node in zip(changed, made, strict=True):
             nodes[index] = node
-        return replace(self, cleaned=cleaned, nodes=nodes)
+        return replace(self, cleaned=cleaned, nodes=nodes, has_normal_scores=True)
 
     @cached_property
     def values(self) -> Tensor:

@@ -81,13 +81,13 @@ def _test_edges(design: Design, fdr: float) -> tuple[Regression, EdgeTests]:
     """The tests, and the regression that they come from.
 
     Non-linear features cost a short record much of its power. So there the linear tests count, unless such a
-    feature is significant somewhere.
+    feature is significant somewhere at half the level.
     """
     regression = Regression(design)
     tests = edge_tests(regression)
     if not (design.series.is_nonlinear and tests.are_valid and len(design.rows) <= _SHORT_ROWS):
         return regression, tests
-    if tests.evidence.is_nonlinear[_are_significant(tests, design, fdr)].any():
+    if tests.evidence.is_nonlinear[_are_significant(tests, design, fdr / 2)].any():
         return regression, tests
     regression = Regression(design.series.linear().design(design.lags, design.rows.cpu().numpy()))
     linear = edge_tests(regression)

@@ -36,7 +36,7 @@ _INTERACTION_LEVEL = 0.05
 # Evidence counts as non-linear if it has so many times less p-value than the first kernel's.
 _NONLINEAR_FACTOR = 50
 # Heuristic: the persistence that needs no allowance, and those at which prewhitening starts and is complete.
-_HARMLESS, _SLOW, _VERY_SLOW = 0.04, 0.25, 0.5
+_HARMLESS, _SLOW, _VERY_SLOW = 0.02, 0.25, 0.5
 # From simulations: the persistence at which the χ² has half its greatest excess, which is 1; and the share of
 # it that is too much after prewhitening.
 _HALF_EXCESS, _WHITENED_EXCESS = 0.2, 0.15
@@ -149,6 +149,8 @@ class _FeatureTest:
         instruments, self._allowance = _allow_for_persistence(regression)
         self._instruments = regression.design.controls.project_out(instruments)
         self._rest, self._tails = regression.residualise(self._instruments), heavy_tails(regression.residuals)
+        if regression.design.series.has_normal_scores:  # They hide the tails, but the noise still changes.
+            self._tails.fill_(1)
 
     def __call__(self, causes: Causes, left_out: Tensor) -> Evidence:
         """Of these causes and this rank's effects. `left_out` is as for `Present.direct_shares`."""
