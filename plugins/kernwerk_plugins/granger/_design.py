@@ -75,9 +75,14 @@ class Series:
     def is_nonlinear(self) -> bool:
         return not all(isinstance(kernel, Linear) for kernel in self.kernels)
 
+    @property
+    def starts_linear(self) -> bool:
+        """Whether the first kernel is the linear one, so that the others add only what is not linear."""
+        return type(self.kernels[0]) is Linear
+
     def linear(self) -> Series:
         """With the linear kernel alone. If that was the first, its features are at hand."""
-        if type(self.kernels[0]) is not Linear or self.covariates.numel():
+        if not self.starts_linear or self.covariates.numel():
             allowed = self.allowed.cpu().numpy()
             made = make_series(self.cleaned, allowed, [Linear()], self.learn_outputs, self.device, self.ranks)
             return replace(made, has_normal_scores=self.has_normal_scores)

@@ -81,13 +81,14 @@ def _test_edges(design: Design, fdr: float) -> tuple[Regression, EdgeTests]:
     """The tests, and the regression that they come from.
 
     Non-linear features cost a short record much of its power. So there the linear tests count, unless such a
-    feature is significant somewhere at half the level.
+    feature is significant somewhere at half the level, with Bonferroni's factor.
     """
     regression = Regression(design)
     tests = edge_tests(regression)
-    if not (design.series.is_nonlinear and tests.are_valid and len(design.rows) <= _SHORT_ROWS):
+    has_both = design.series.starts_linear and design.series.is_nonlinear
+    if not (has_both and tests.are_valid and len(design.rows) <= _SHORT_ROWS):
         return regression, tests
-    if tests.evidence.is_nonlinear[_are_significant(tests, design, fdr / 2)].any():
+    if tests.evidence.is_nonlinear[tests.p_values * int(design.allowed.sum()) <= fdr / 2].any():
         return regression, tests
     regression = Regression(design.series.linear().design(design.lags, design.rows.cpu().numpy()))
     linear = edge_tests(regression)

@@ -70,7 +70,7 @@ class _Graph:
         #: The strengths, with 0 for the pairs that are not significant.
         self.lagged = np.where(self.is_edge, edges.evidence.strengths.numpy(), 0)
         self.same_step = np.where(self.is_plain_link | self.is_plain_link.T, same_step.strengths.numpy(), 0)
-        self._correlations = same_step.plain_strengths.numpy()
+        self._correlations = same_step.plain_strengths.nan_to_num().numpy()
         #: What the strongest path through one other node could leak, and that node.
         self.leaks, self.middles = self._find_paths()
         #: A number for each node, which it shares with those whose innovations go with its own.

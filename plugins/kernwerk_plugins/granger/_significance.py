@@ -62,7 +62,7 @@ class Evidence(NamedTuple):
     direct_shares: Tensor
     #: Of a single series' linear effect on another, summed over the lags. Otherwise 0.
     signs: Tensor
-    #: 1 where non-linear features or products say clearly more than the first kernel's, and else 0.
+    #: 0 where the linear features say about as much as any others or products do, and else 1.
     is_nonlinear: Tensor
 
     def where(self, condition: Tensor, other: Evidence) -> Evidence:
@@ -164,7 +164,8 @@ class _FeatureTest:
         gain = torch.log((1 - first.strengths.square()) / (1 - every.strengths.square())) * every.spare / 2
         gain = torch.where(first.p_values > 0, torch.log(first.p_values / every.p_values), gain)
         best = every.where(gain > 0, first).with_share(1 / len(sets))
-        is_nonlinear, local = gain.exp() > _NONLINEAR_FACTOR, self._regression.design.local
+        local = self._regression.design.local
+        is_nonlinear = (gain.exp() > _NONLINEAR_FACTOR) | (not local.series.starts_linear)
         signs = local.by_effect(sets[0].sum(2) @ local.y).sign() * (
             local.effect.bincount(minlength=local.nodes) == 1
         )

@@ -144,7 +144,8 @@ def test_fred_md(real_data):
     result, before_2020 = granger(frame, **settings), granger(frame[frame["sasdate"] < "2020"], **settings)
     assert selected(result.edges) >= selected(before_2020.edges)
     kept = granger(frame, remove_outliers=False, **settings)
-    assert selected(before_2020.linear_edges) - selected(kept.linear_edges)
+    early, with_outliers = (each.linear_edges.query("significant") for each in (before_2020, kept))
+    assert len(early) > len(with_outliers)
     # Jobs lower unemployment, and oil raises prices.
     signs = result.edges.query("selected").set_index(["cause", "effect"])["sign"]
     assert (signs["PAYEMS", "UNRATE"], signs["OILPRICEx", "CPIAUCSL"]) == (-1, 1)

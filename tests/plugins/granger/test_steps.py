@@ -170,7 +170,7 @@ def test_few_runs_on_unrelated_series_have_any_edge(null, runs, most):
 @pytest.mark.parametrize(("steps", "weight"), [(50, 0.5), (150, 0.25)])
 def test_a_short_chain_is_found_nearly_as_often_as_by_the_f_test(steps, weight):
     found = []
-    for seed in range(60):
+    for seed in range(300):  # The difference then has a standard error of about one point.
         x = var(seed, path(5, 3, weight), steps)
         found.append([each[[0, 1], [1, 2]] for each in (selections(x), f_test_selections(x))])
     ours, classical = np.mean(found, (0, 2))
