@@ -32,7 +32,7 @@ from kernwerk._tables import Reading, class_indices, find_columns, numeric_colum
 from kernwerk._tables.columns import group_columns, id_columns
 from kernwerk._tables.encoding import Encoding, label_of
 from kernwerk._tables.reading import parse_dates
-from kernwerk._training.fitting import fit
+from kernwerk._training.fitting import fit, fit_many
 
 __all__ = [
     "MIN_STORED_ROWS",
@@ -82,6 +82,7 @@ __all__ = [
     "find_columns",
     "find_images",
     "fit",
+    "fit_many",
     "group_columns",
     "hookimpl",
     "id_columns",

@@ -1,8 +1,8 @@
 """What a loss implements, and how a torch loss or any function of (prediction, target) becomes one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -64,6 +64,11 @@ class Loss(nn.Module):
     is_squared_error: bool = False
     saturates: bool = False
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "forward" in vars(cls) and "stack" not in vars(cls):  # The parent's has another formula.
+            cls.stack = vars(Loss)["stack"]  # type: ignore[method-assign]
+
     def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> Tensor:
         """Compute the scalar to minimise, from (n, outputs) predictions and targets, and (n, ...) inputs."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(prediction, target, inputs)")
@@ -74,6 +79,24 @@ class Loss(nn.Module):
 
         The arguments are those of `forward`. A loss that `needs_features` also gets `features=`, (n, ...).
         """
+
+    @classmethod
+    def stack(cls, losses: Sequence[Self]) -> Callable[..., Tensor] | None:
+        """Override to compute the losses of many fits at once, so that `fit_many` can stack them.
+
+        A subclass that overrides `forward` does not inherit this method.
+
+        Args:
+            losses: One for each of f fits, all with the same settings. The call is repeated whenever one is
+                fitted or leaves.
+
+        Returns:
+            A function from `(prediction, target, inputs, groups, mask)` to the (f,) values of `forward`, or
+                None if these settings allow none. Each argument is a batch for each fit, as (f, n, ...).
+                `mask` is (f, n), and is 0 for the rows that only pad a batch and 1 for the others. Unless the
+                loss `spans_batch`, a mask of (k, f, n) must give (k, f) values, and 0 for no rows.
+        """
+        return None
 
     @torch.no_grad()
     def matching_weight(self, prediction: Tensor, rows: Split, batch_size: int = 128) -> float:

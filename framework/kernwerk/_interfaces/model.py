@@ -1,10 +1,10 @@
 """What a model implements, how any `nn.Module` becomes one, and how one is run, restored and tapped."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +45,11 @@ class Model(nn.Module):
         super().__init__()
         self.shape = shape
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "forward" in vars(cls) and "stacked_layers" not in vars(cls):  # The parent's are another model's.
+            cls.stacked_layers = Model.stacked_layers  # type: ignore[method-assign]
+
     @classmethod
     def for_restoring(cls, shape: Shape, **settings: Any) -> Self:
         """Build a model to load a checkpoint into. Override to skip downloading pretrained weights."""
@@ -53,6 +58,14 @@ class Model(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         """Map (n, *shape.inputs) inputs to (n, shape.n_outputs) outputs, both in standardised units."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(inputs)")
+
+    def stacked_layers(self) -> Iterable[nn.Module] | None:
+        """Override if `forward` only applies these layers in turn, so that `fit_many` can stack the model.
+
+        It does so if they are `nn.Linear` layers with a bias, and torch's usual activations. A subclass that
+        overrides `forward` does not inherit this method.
+        """
+        return None
 
     def for_export(self) -> nn.Module:
         """Override to return an equivalent module that `torch.export` can trace.
@@ -154,6 +167,10 @@ class ModuleAdapter(Model):
                 f"each {each}."
             )
         return outputs
+
+    def stacked_layers(self) -> Iterable[nn.Module] | None:
+        is_sequence = type(self.module).forward is nn.Sequential.forward
+        return cast(nn.Sequential, self.module) if is_sequence else [self.module]
 
     @torch.no_grad()
     def _dry_run(self) -> None:

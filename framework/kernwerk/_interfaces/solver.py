@@ -2,8 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -156,6 +157,23 @@ class Solver(ABC):
         """Override to change the gradients between the backward pass and the optimiser's step.
 
         It is not called under FSDP, whose parameters are flat shards.
+        """
+        return None
+
+    @classmethod
+    def stack(cls, solvers: Sequence[Self]) -> Callable[[list[Tensor], list[Tensor]], None] | None:
+        """Override to let `fit_many` take the steps of many fits at once.
+
+        A stack calls neither `step` nor `adjust_gradients`. It differentiates each fit's loss, or in a warm
+        start the squared error. The optimiser must be torch's AdamW, Adam or SGD, under a `LambdaLR` that
+        advances with each step.
+
+        Args:
+            solvers: One for each of f fits. The call is repeated whenever one ends its warm start or leaves.
+
+        Returns:
+            A function of the models' parameters and their gradients, each as (f, ...), which changes the
+                gradients in place as those two methods would. Or None if these settings allow none.
         """
         return None
 

@@ -71,6 +71,11 @@ class BestModel(Callback):
         return self._last_validated_epoch - self.improved_at >= module.solver.patience - _EPOCH_ATOL
 
     @property
+    def should_stop(self) -> bool:
+        """In a warm start, the end of patience ends only that."""
+        return self.out_of_patience and not self._module.in_warm_start
+
+    @property
     def _last_validated_epoch(self) -> float:
         """The epoch of the last validation. Patience does not run between validations."""
         checks = (epoch["epoch"] for epoch in reversed(self._module.history) if ERROR in epoch)
@@ -99,12 +104,12 @@ class BestModel(Callback):
             self.best, self.holds_warm_start = None, False
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        trainer.should_stop |= self._module.solved or (self.out_of_patience and not module.in_warm_start)
+        trainer.should_stop |= self._module.solved or self.should_stop
 
     def on_validation_epoch_end(self, trainer: Trainer, module: Any) -> None:
         if not trainer.sanity_checking:
             self.observe(module.validation())
-            trainer.should_stop |= self.out_of_patience and not module.in_warm_start
+            trainer.should_stop |= self.should_stop
 
     def observe(self, validation: ValidationResult) -> None:
         """Update the best model. Without patience, the latest model under the ceiling is kept."""
@@ -204,11 +209,11 @@ class WarmStart(Callback):
     def __init__(self, best: BestModel) -> None:
         self._best = best
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer | None, module: Any) -> None:
         if module.solver.warm_start_epochs == 0:
             self._end(module)
 
-    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer | None, module: Any) -> None:
         epochs = module.solver.warm_start_epochs
         if epochs is not None and (module.epochs_done >= epochs or self._best.out_of_patience):
             self._end(module)

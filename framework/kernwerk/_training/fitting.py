@@ -1,15 +1,19 @@
 """From data and components to a predictor, and to the checkpoint that stores it.
 
-`fit_prepared` has the steps. The task `train` calls it, and so does `fit`, the way in from Python.
+A fit has three steps: `_begin`, the training, and `_complete`. The task `train` takes them through
+`fit_prepared`. `fit` and `fit_many` are the ways in from Python.
 """
 
+from __future__ import annotations
+
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -29,7 +33,7 @@ from kernwerk._prediction.pipeline import describe_preprocessing
 from kernwerk._prediction.predictor import Predictor, pipeline_of
 from kernwerk._registry.components import build, expand
 from kernwerk._registry.metrics import Metrics, build_metrics
-from kernwerk._registry.objects import to_primitives
+from kernwerk._registry.objects import objects_in, to_primitives
 from kernwerk._registry.stored import packages
 from kernwerk._storage.checkpoint import FORMAT_VERSION
 from kernwerk._storage.upgrade import FORMAT_3
@@ -41,6 +45,12 @@ from kernwerk._training.refitting import Extras, Fitted, Refitter
 from kernwerk.utils import warn
 from kernwerk_conf import DEFAULT_SOLVER
 
+if TYPE_CHECKING:
+    from kernwerk._training.loop import TrainingResult
+    from kernwerk._training.module import SolverModule
+
+# The training inputs of the fits that wait for one stack. With their copies they take four times as much.
+_STACK_BYTES = 2**26
 # Trainer keys by which a run is watched. The further fits of dependent rows leave them out.
 _OBSERVERS = (
     "callbacks",
@@ -99,28 +109,59 @@ def fit(
         >>> line.predict([[10]]).round(3)
         array([20.])
     """
-    given = {"model": model, "loss": loss, "solver": solver}
-    config: dict[str, Any] = {kind: expand(kind, component, kind) for kind, component in given.items()}
-    factory, loss, solver = (build(kind, component) for kind, component in given.items())
-    check_compatible(factory.cls, loss, solver)
-    options = TrainerOptions.parse(trainer or {})
-    if options.devices.processes > 1:
-        raise KernwerkError("fit works on one device. For several, use `kernwerk train`.")
-    config |= {"trainer": to_primitives(trainer or {}), "seed": seed}
-    run = Run(Path(), seed, config, False, lambda *_: None, lambda *_: None)
+    options = _one_device(trainer)
+    with _begin_from_arguments(
+        options, trainer, intervals, data, model, loss, solver, seed, metrics
+    ) as begun:
+        return _train_alone(begun, options)
 
-    source = build("data", data) if isinstance(data, str | Mapping) else data
-    with (
-        open_data(source, seed, run.ranks) as loaded,
-        seeded(seed, options.devices.local),
-        keeping_modes(model),
-    ):
-        prepared = prepare(loaded, loss, solver, options.dtype, seed, run.ranks)
-        components = Components(factory, loss, solver, build_metrics(metrics))
-        extras = Extras.ALL if intervals else Extras.NONE
-        predictor = fit_prepared(prepared, components, options, run, extras=extras).predictor
-    _move_to_cpu(predictor)
-    return predictor
+
+def fit_many(
+    fits: Iterable[Mapping[str, Any]], *, trainer: Mapping[str, Any] | None = None, intervals: bool = True
+) -> Iterator[Predictor | KernwerkError]:
+    """Make many fits, such as folds, seeds and penalties. Small ones train together, as one stacked model.
+
+    Each gives what `fit` gives, but for rounding. A fit is stacked if its data is a `Data` of columns in
+    memory, its components are names or configs, and these allow it: see `Model.stacked_layers`, `Loss.stack`
+    and `Solver.stack`. `trainer` may then set only the device, a precision of 32 or 64, `max_epochs` and
+    `max_steps`. Other fits are made one at a time.
+
+    Args:
+        fits: For each fit, the arguments `data`, `model` and `loss` of `fit`, and optionally `solver`, `seed`
+            and `metrics`.
+        trainer: As in `fit`, for all fits.
+        intervals: As in `fit`, for all fits.
+
+    Yields:
+        In the order of `fits`, each one's predictor, or the error that `fit` would have raised.
+
+    Examples:
+        >>> from kernwerk import Data, Shape, Split
+        >>> x = torch.linspace(-1, 1, 50)[:, None]
+        >>> lines = [Data(Shape((1,), ("y",)), Split(x, slope * x)) for slope in (2, 3)]
+        >>> found = fit_many({"data": data, "model": "linear", "loss": "mse"} for data in lines)
+        >>> [round(float(line.predict([[1]])[0]), 1) for line in found]
+        [2.0, 3.0]
+    """
+    options, waiting, done = _one_device(trainer), list[_Begun](), list[Predictor | KernwerkError]()
+    for arguments in fits:
+        alone: Predictor | KernwerkError | None
+        try:
+            with _begin_from_arguments(options, trainer, intervals, **arguments) as begun:
+                alone = None if _can_stack(begun, options) else _train_alone(begun, options)
+        except KernwerkError as error:
+            alone = error
+        if alone is None:
+            waiting.append(begun)
+        if (
+            alone is not None
+            or sum(each.module.problem.train.inputs.nbytes for each in waiting) > _STACK_BYTES
+        ):
+            done, waiting = done + _train_together(waiting, options), []
+        if alone is not None:
+            yield from (*done, alone)
+            done = []
+    yield from done + _train_together(waiting, options)
 
 
 def fit_prepared(
@@ -133,43 +174,73 @@ def fit_prepared(
     extras: Extras = Extras.ALL,
 ) -> Fitted:
     """Build the model, train it, and calibrate it. `file` gets interim checkpoints."""
-    solver, device = components.solver, options.devices.local
-    loss = components.loss.double() if data.dtype == torch.float64 else components.loss
-    refitter = _make_refitter(data, components, options, run) if extras else None
-
-    # 1. Build the model, and standardise the samples that it trains on.
-    seed_torch(run.seed, device)
-    model = _build_model(components.factory, data, is_resumed=resume_from is not None)
-    is_linear = hasattr(model, "set_coefficients")
-    samples, validation, trend_state = _training_samples(data, model, is_linear, device, run.ranks)
-    metadata = _checkpoint_metadata(data, run) | {"trend": trend_state}
-
-    # 2. Train it. Lightning takes seconds to import, so all checks come first.
+    begun = _begin(data, components, options, run, resume_from, extras)
     from kernwerk._training.loop import train
 
-    trained = train(
+    return _complete(begun, train(begun.module, options, run, file, resume_from), options)
+
+
+@dataclass(frozen=True)
+class _Begun:
+    """A fit that is ready for its first step."""
+
+    module: SolverModule
+    data: PreparedData
+    #: Standardised, and without any trend.
+    samples: Samples
+    run: Run
+    extras: Extras
+    #: There is one only if rows depend on each other.
+    refitter: Refitter | None
+
+
+def _begin(
+    data: PreparedData,
+    components: Components,
+    options: TrainerOptions,
+    run: Run,
+    resume_from: dict[str, Any] | None,
+    extras: Extras,
+) -> _Begun:
+    """Build the model, standardise the samples that it trains on, and start the solver."""
+    device = options.devices.local
+    loss = components.loss.double() if data.dtype == torch.float64 else components.loss
+    refitter = _make_refitter(data, components, options, run) if extras else None
+    seed_torch(run.seed, device)
+    model = _build_model(components.factory, data, is_resumed=resume_from is not None)
+    samples, validation, trend_state = _training_samples(data, model, device, run.ranks)
+
+    # Lightning takes seconds to import, so all checks come first.
+    from kernwerk._training.loop import make_module
+
+    module = make_module(
         model,
         loss,
-        solver,
+        components.solver,
         samples,
         validation,
         options,
         run,
         metrics=components.metrics,
         target_scaler=data.targets,
-        metadata=metadata,
-        file=file,
+        metadata=_checkpoint_metadata(data, run) | {"trend": trend_state},
         resume_from=resume_from,
         continuous_groups=data.given.continuous_groups,
     )
+    return _Begun(module, data, samples, run, extras, refitter)
 
-    # 3. Fit the offset. With it, `content` is a checkpoint that predicts.
+
+def _complete(begun: _Begun, trained: TrainingResult, options: TrainerOptions) -> Fitted:
+    data, samples, run, extras, refitter = begun.data, begun.samples, begun.run, begun.extras, begun.refitter
+    solver, metadata, device = begun.module.solver, begun.module.metadata, options.devices.local
+
+    # 1. Fit the offset. With it, `content` is a checkpoint that predicts.
     outputs = samples.map_inputs(partial(outputs_of, trained.model), run.ranks)
-    if trend_state:
-        outputs = outputs + samples.map_inputs(Trend(trend_state).to(device).inside)
+    if metadata["trend"]:
+        outputs = outputs + samples.map_inputs(Trend(metadata["trend"]).to(device).inside)
     content = metadata | {
         "model": trained.model.state_dict(),
-        "offset": _fit_final_offset(outputs, data, loss),
+        "offset": _fit_final_offset(outputs, data, begun.module.loss),
         "mean_output": outputs.double().mean(0).cpu(),
         "finished": True,
         "solver_figures": trained.solver_metrics,  # The key is part of the checkpoint format.
@@ -177,7 +248,7 @@ def fit_prepared(
     }
     make_predictor = partial(Predictor, content, device=device, trust=True, model=trained.model.eval())
 
-    # 4. Calibrate the probabilities or the intervals. There is a refitter only if rows depend on each other.
+    # 2. Calibrate the probabilities or the intervals.
     steps, held_out = int(trained.solver_metrics["steps"]), None
     if refitter and not solver.has_own_folds:
         held_out = refitter.across_blocks(make_predictor(), solver, steps, extras)
@@ -188,13 +259,81 @@ def fit_prepared(
         pipeline = pipeline_of(make_predictor())
         content |= calibrate_regression(pipeline, data, solver, trained.in_memory, held_out, run.ranks)
 
-    # 5. Such rows also get a test on the latest of them, and a second model for known subjects.
+    # 3. Rows that depend on each other also get a test on the latest, and a second model for known subjects.
     fitted = Fitted(make_predictor(), content, held_out, {})
     if refitter and latest_rows(data.given):
         fitted.tests["source"] = refitter.before_latest_rows
     if refitter and extras == Extras.ALL and not solver.has_own_folds:
-        refitter.add_model_for_known_rows(fitted, is_linear, steps)
+        refitter.add_model_for_known_rows(fitted, _is_linear(trained.model), steps)
     return fitted
+
+
+def _one_device(trainer: Mapping[str, Any] | None) -> TrainerOptions:
+    options = TrainerOptions.parse(trainer or {})
+    if options.devices.processes > 1:
+        raise KernwerkError("fit works on one device. For several, use `kernwerk train`.")
+    return options
+
+
+@contextmanager
+def _begin_from_arguments(
+    options: TrainerOptions,
+    trainer: Mapping[str, Any] | None,
+    intervals: bool,
+    /,
+    data: Any,
+    model: Any,
+    loss: Any,
+    solver: Any = DEFAULT_SOLVER,
+    seed: int = 0,
+    metrics: Mapping[str, Any] | None = None,
+) -> Iterator[_Begun]:
+    """Inside the block, the data is open and the global generators are the fit's own."""
+    given = {"model": model, "loss": loss, "solver": solver}
+    config: dict[str, Any] = {kind: expand(kind, component, kind) for kind, component in given.items()}
+    factory, loss, solver = (build(kind, component) for kind, component in given.items())
+    check_compatible(factory.cls, loss, solver)
+    config |= {"trainer": to_primitives(trainer or {}), "seed": seed}
+    run = Run(Path(), seed, config, False, lambda *_: None, lambda *_: None)
+
+    source = build("data", data) if isinstance(data, str | Mapping) else data
+    with (
+        open_data(source, seed, run.ranks) as loaded,
+        seeded(seed, options.devices.local),
+        keeping_modes(model),
+    ):
+        prepared = prepare(loaded, loss, solver, options.dtype, seed, run.ranks)
+        components = Components(factory, loss, solver, build_metrics(metrics))
+        yield _begin(prepared, components, options, run, None, Extras.ALL if intervals else Extras.NONE)
+
+
+def _train_alone(begun: _Begun, options: TrainerOptions) -> Predictor:
+    from kernwerk._training.loop import train
+
+    return _on_cpu(_complete(begun, train(begun.module, options, begun.run), options).predictor)
+
+
+def _can_stack(begun: _Begun, options: TrainerOptions) -> bool:
+    from kernwerk._training.stack import can_stack
+
+    # Several fits may have been given one object, and other data may be closed before the stack trains.
+    in_memory = all(isinstance(split, Split) for split in begun.data.splits.values())
+    has_objects = any(objects_in(begun.run.config)) or begun.module.metrics
+    return in_memory and not has_objects and can_stack(begun.module, options)
+
+
+def _train_together(fits: list[_Begun], options: TrainerOptions) -> list[Predictor | KernwerkError]:
+    from kernwerk._training.stack import train_stacked
+
+    def complete(begun: _Begun, trained: TrainingResult) -> Predictor | KernwerkError:
+        try:
+            with seeded(begun.run.seed, options.devices.local):
+                return _on_cpu(_complete(begun, trained, options).predictor)
+        except KernwerkError as error:
+            return error
+
+    results = zip(fits, train_stacked([each.module for each in fits], options), strict=True)
+    return [found if isinstance(found, KernwerkError) else complete(each, found) for each, found in results]
 
 
 def _build_model(factory: ModelFactory, data: PreparedData, is_resumed: bool) -> Model:
@@ -206,14 +345,14 @@ def _build_model(factory: ModelFactory, data: PreparedData, is_resumed: bool) ->
 
 
 def _training_samples(
-    data: PreparedData, model: Model, is_linear: bool, device: torch.device, ranks: Ranks
+    data: PreparedData, model: Model, device: torch.device, ranks: Ranks
 ) -> tuple[Samples, Samples | None, dict[str, Any] | None]:
     """The standardised training and validation samples without any trend, and the state of that `Trend`."""
     samples = data.standardise("train", device)
     validation = data.standardise("validation", device) if "validation" in data.splits else None
     if not (isinstance(samples, Split) and isinstance(validation, Split | None)):  # A trend needs all inputs.
         return samples, validation, None
-    state = ranks.on_first(partial(_fit_trend, data, samples, model, is_linear))
+    state = ranks.on_first(partial(_fit_trend, data, samples, model))
     if not state:
         return samples, validation, None
     trend = Trend(state).to(device)
@@ -224,10 +363,15 @@ def _training_samples(
     )
 
 
-def _fit_trend(data: PreparedData, train: Split, model: Model, is_linear: bool) -> dict[str, Any] | None:
+def _is_linear(model: Model) -> bool:
+    return hasattr(model, "set_coefficients")
+
+
+def _fit_trend(data: PreparedData, train: Split, model: Model) -> dict[str, Any] | None:
     """A linear model follows any other column by itself, and a classifier's scores only level off."""
     if train.inputs.ndim != 2 or data.given.cv == FORMAT_3:
         return None
+    is_linear = _is_linear(model)
     raw = None if is_linear or data.shape.classification else cast(Split, data.splits["train"]).inputs
     targets = torch.zeros_like(train.targets) if data.shape.classification else train.targets
     remove = not (is_linear or getattr(model, "has_linear_terms", False))
@@ -246,10 +390,11 @@ def _fit_final_offset(outputs: torch.Tensor, data: PreparedData, loss: Loss) -> 
     return offset.value
 
 
-def _move_to_cpu(predictor: Predictor) -> None:
+def _on_cpu(predictor: Predictor) -> Predictor:
     predictor.model.cpu()
     if predictor.known is not None:
-        _move_to_cpu(predictor.known)
+        _on_cpu(predictor.known)
+    return predictor
 
 
 def _make_refitter(

@@ -1,7 +1,8 @@
 """Puts data module, Lightning module, callbacks and Trainer together, and trains.
 
-`train` has the steps. `_make_trainer` turns the `trainer` keys into a Trainer for ranks that are running
-already, and `_isolate_trainer` keeps it from changing the process's output, signal handlers and torch flags.
+`make_module` and then `train` have the steps. `_make_trainer` turns the `trainer` keys into a Trainer for
+ranks that are running already, and `isolate_trainer` keeps it from changing the process's output, signal
+handlers and torch flags.
 """
 
 import inspect
@@ -106,11 +107,15 @@ class TrainingResult:
     in_memory: Split
 
 
-class _UnshardedDataModule(KernwerkDataModule):
+class _RunDataModule(KernwerkDataModule):
     _shards_batches = False
+    loss: Loss
+
+    def _loss(self) -> Loss:
+        return self.loss  # A fit in a stack has no Trainer to ask.
 
 
-def train(
+def make_module(
     model: Model,
     loss: Loss,
     solver: Solver,
@@ -122,11 +127,10 @@ def train(
     metrics: Metrics,
     target_scaler: Scaler,
     metadata: dict[str, Any],
-    file: Path | None,
     resume_from: dict[str, Any] | None,
     continuous_groups: bool | None = None,
-) -> TrainingResult:
-    """Train on standardised samples. Checkpoints go to `file`, and each includes `metadata`."""
+) -> SolverModule:
+    """Plan the steps on standardised samples, and start the solver. Each checkpoint includes `metadata`."""
     if isinstance(getattr(model, "module", None), LightningModule):
         warn(_ONLY_FORWARD)
     leave_eval_mode(model)
@@ -134,22 +138,32 @@ def train(
     samples, in_memory = _load_for_solver(solver, samples, run)
     describe_data_to_loss(loss, model, in_memory, continuous_groups)
 
-    # 1. Plan the steps. The module's `training_step` calls the solver's `step`, which calls the loss.
-    data = _UnshardedDataModule(samples, validation, batch_size=solver.batch_size, seed=run.seed)
+    data = _RunDataModule(samples, validation, batch_size=solver.batch_size, seed=run.seed)
+    data.loss = loss
     batches = len(BatchPlan(samples, solver.batch_size, loss, run.seed))
     plan = TrainingPlan.from_limits(options.keys, solver, batches, validation is not None)
     is_implied = plan.steps_per_epoch == batches and samples is in_memory
     steps_per_epoch = None if is_implied else plan.steps_per_epoch
     problem = Problem(model, loss, in_memory, run.seed, run.ranks, steps_per_epoch)
-    module = SolverModule(problem, solver, plan, metrics, target_scaler)
+    module = SolverModule(problem, solver, data, plan, metrics, target_scaler)
     module.metadata, module.sync_batchnorm = metadata, options.sync_batchnorm
     module.start(resume_from)
+    return module
 
-    # 2. Make the Trainer, and fit.
+
+def train(
+    module: SolverModule,
+    options: TrainerOptions,
+    run: Run,
+    file: Path | None = None,
+    resume_from: dict[str, Any] | None = None,
+) -> TrainingResult:
+    """Make the Trainer, and fit. Checkpoints go to `file`."""
+    model, solver, plan = module.model, module.solver, module.plan
     best, resume = BestModel(module), None if resume_from is None else Resume(resume_from)
     callbacks = _builtin_callbacks(module, best, resume, file)
     device = options.devices.local
-    with _isolate_trainer(run.ranks), resume.ckpt_path(module) if resume else nullcontext() as ckpt_path:
+    with isolate_trainer(run.ranks), resume.ckpt_path(module) if resume else nullcontext() as ckpt_path:
         if is_in_training_mode(model):  # Lightning would also warn of the layers that model.freeze holds.
             warnings.filterwarnings("ignore", ".*in eval mode at the start of training")
         trainer = _make_trainer(options, module, callbacks, run)
@@ -160,26 +174,27 @@ def train(
             check_trainable(model, module.solver_optimizer, device, keeps_best=keeps_best, saves=saves)
         unsharded = deepcopy(model) if is_sharded else model
         with nullcontext() if options.compile is None else _compile_forward(model, options.compile):
-            trainer.fit(module, datamodule=data, ckpt_path=ckpt_path, weights_only=True)
-
-    # 3. Take the best weights.
+            trainer.fit(module, datamodule=module.datamodule, ckpt_path=ckpt_path, weights_only=True)
     if not module.history:
         raise KernwerkError("The trainer keys allowed no step. Raise their limits.")
-    unsharded.to(device)  # Lightning has moved everything to the CPU.
-    loss.to(device)
+    module.loss.to(device)  # Lightning has moved everything to the CPU.
+    return take_best_weights(unsharded.to(device), module, best, trainer.global_step)
+
+
+def take_best_weights(model: Model, module: SolverModule, best: BestModel, steps: int) -> TrainingResult:
     # Before the best weights are restored, since `finish` may still change the model.
-    solver_metrics = _solver_metrics(trainer.global_step, solver, best)
+    solver_metrics = _solver_metrics(steps, module.solver, best)
     weights = best.best["model"] if best.best else module.gathered_weights
     if weights:
-        restore(unsharded, weights)
-    return TrainingResult(unsharded, solver_metrics, module.history, in_memory)
+        restore(model, weights)
+    return TrainingResult(model, solver_metrics, module.history, module.problem.train)
 
 
 def _builtin_callbacks(
     module: SolverModule, best: BestModel, resume: Resume | None, file: Path | None
 ) -> list[Callback]:
     """Each callback costs a dozen calls a step, so those that would be idle are left out."""
-    callbacks: list[Callback] = [_KeepSigterm()]
+    callbacks: list[Callback] = [KeepSigterm()]
     if resume is not None:
         callbacks.append(resume)
     callbacks.append(best)
@@ -385,7 +400,7 @@ class _DDP(DDPStrategy):
             del module.unused
 
 
-class _KeepSigterm(Callback):
+class KeepSigterm(Callback):
     """Restores the previous SIGTERM handler, since Lightning's would exit with code 0."""
 
     def __init__(self) -> None:
@@ -399,7 +414,7 @@ class _KeepSigterm(Callback):
 
 
 @contextmanager
-def _isolate_trainer(ranks: Ranks) -> Iterator[None]:
+def isolate_trainer(ranks: Ranks) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         for pattern in _IGNORED_WARNINGS:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.overrides import TorchFunctionMode
 
 from kernwerk._data.reading import seed_torch
@@ -31,7 +31,7 @@ from kernwerk._interfaces.model import Model, evaluating, outputs_of, restore
 from kernwerk._interfaces.solver import Problem, Solver, Step
 from kernwerk._registry.metrics import Metrics
 from kernwerk._training.options import TrainingPlan, apply_limit
-from kernwerk.lightning import KernwerkModule
+from kernwerk.lightning import KernwerkDataModule, KernwerkModule
 from kernwerk.lightning._data import whole_epoch
 from kernwerk.lightning._module import fsdp_root, prediction_errors, with_full_params
 from kernwerk.utils import permutation
@@ -65,10 +65,16 @@ class SolverModule(KernwerkModule):
     is_observed = True
 
     def __init__(
-        self, problem: Problem, solver: Solver, plan: TrainingPlan, metrics: Metrics, target_scaler: Scaler
+        self,
+        problem: Problem,
+        solver: Solver,
+        datamodule: KernwerkDataModule,
+        plan: TrainingPlan,
+        metrics: Metrics,
+        target_scaler: Scaler,
     ) -> None:
         super().__init__(problem.model, problem.loss, metrics=metrics)
-        self.problem, self.solver, self.plan = problem, solver, plan
+        self.problem, self.solver, self.datamodule, self.plan = problem, solver, datamodule, plan
         self._target_scaler, self._ranks, self._has_trained = target_scaler, problem.ranks, True
         self.offset = torch.zeros(self.model.shape.n_outputs, dtype=torch.float64)
         self.subsample = problem.train[permutation(len(problem.train), problem.seed)[:_SUBSAMPLE_SIZE]]
@@ -97,7 +103,7 @@ class SolverModule(KernwerkModule):
 
     def __getstate__(self) -> dict[str, Any]:
         """A callback that copies the module wants its weights, not the data and the solver."""
-        heavy = ("problem", "solver", "subsample", "_solver_optimization", "_predictions")
+        heavy = ("problem", "solver", "datamodule", "subsample", "_solver_optimization", "_predictions")
         return {name: value for name, value in super().__getstate__().items() if name not in heavy}
 
     def start(self, resume_from: dict[str, Any] | None) -> None:
@@ -119,6 +125,10 @@ class SolverModule(KernwerkModule):
     def solver_optimizer(self) -> Optimizer | None:
         """None if the solver takes no gradient steps."""
         return self._solver_optimization[0] if self._solver_optimization else None
+
+    @property
+    def solver_scheduler(self) -> LRScheduler | None:
+        return self._solver_optimization[1] if self._solver_optimization else None
 
     @property
     def in_warm_start(self) -> bool:
@@ -181,17 +191,23 @@ class SolverModule(KernwerkModule):
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._step is None or self.global_step == self._steps_before:
             return
-        is_last = batch_idx + 1 == self.plan.batches
-        self.position = (self.current_epoch + 1, 0) if is_last else (self.current_epoch, batch_idx + 1)
-        self._solver_metrics, self.solved, self._validation = self._step.figures, self._step.done, None
+        self.advance(self.current_epoch, batch_idx)
+        self._solver_metrics, self.solved = self._step.figures, self._step.done
         if not self.automatic_optimization:  # `done` could differ between machines.
             self.solved = self._ranks.first(self.solved)
         if self.solved or self.global_step >= self.plan.steps:
             self.trainer.should_stop = True  # So that Lightning validates also inside an epoch.
 
+    def advance(self, epoch: int, batch: int) -> None:
+        """Note that the optimiser has stepped on this batch."""
+        self.position = (epoch + 1, 0) if batch + 1 == self.plan.batches else (epoch, batch + 1)
+        self._validation = None
+
     def on_train_epoch_end(self) -> None:
-        values = {"objective": self._mean_objective()} if self._objectives else {}
-        values |= self._solver_metrics
+        self.record_epoch({"objective": self._mean_objective()} if self._objectives else {})
+
+    def record_epoch(self, objective: dict[str, float]) -> None:
+        values = objective | self._solver_metrics
         if not math.isfinite(values.get("objective", 0)):
             raise self._divergence_error()
         if self._validation is not None:
@@ -199,7 +215,7 @@ class SolverModule(KernwerkModule):
         # A full-batch solver's objective already shows the training error.
         elif self.solver.batch_size is not None:
             values["train_error"] = self.evaluate_subsample().error
-        self._add_to_history(values)
+        self.add_to_history(values)
         if self.is_observed:
             self.log_dict({name: float(value) for name, value in values.items()}, sync_dist=True)
 
@@ -212,11 +228,11 @@ class SolverModule(KernwerkModule):
         if self.trainer.sanity_checking:
             self._validation = None
         else:
-            self._add_to_history(metrics)
+            self.add_to_history(metrics)
         if self.is_observed:
             self.log_dict(metrics, prog_bar=True, sync_dist=True)
 
-    def _add_to_history(self, values: dict[str, float]) -> None:
+    def add_to_history(self, values: dict[str, float]) -> None:
         if not self.history or self.history[-1]["epoch"] != self.epochs_done:
             self.history.append({"epoch": self.epochs_done})
         self.history[-1] |= values
@@ -233,8 +249,9 @@ class SolverModule(KernwerkModule):
     def validate(self) -> ValidationResult:
         """Run a validation pass outside Lightning's schedule, such as before the first step."""
         if self._validation is None:
-            loader = self.trainer.datamodule.val_dataloader()  # type: ignore[attr-defined]
-            batches = islice(whole_epoch(loader), apply_limit(len(loader), self.trainer.limit_val_batches))
+            loader = self.datamodule.val_dataloader()
+            limit = self._trainer.limit_val_batches if self._trainer else 1.0
+            batches = islice(whole_epoch(loader), apply_limit(len(loader), limit))
             with evaluating(self):
                 self.on_validation_epoch_start()
                 for index, batch in enumerate(batches):
@@ -323,7 +340,8 @@ class SolverModule(KernwerkModule):
 
     def _divergence_error(self) -> KernwerkError:
         advice = "Lower solver.lr." if self.automatic_optimization else "Check the data for extreme values."
-        return KernwerkError(f"Training diverged to NaN or infinity by step {self.global_step}. {advice}")
+        step = self.global_step if self._trainer else round(self.epochs_done * self.plan.batches)
+        return KernwerkError(f"Training diverged to NaN or infinity by step {step}. {advice}")
 
 
 def _model_state(state: dict[str, Any]) -> dict[str, Any]:

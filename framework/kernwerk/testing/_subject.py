@@ -205,7 +205,7 @@ class TrialFit:
         """Train to step `steps`, or until `until()` holds. With `file`, resume from it and save to it."""
         from pytorch_lightning.callbacks import LambdaCallback
 
-        from kernwerk._training.loop import train
+        from kernwerk._training.loop import make_module, train
 
         def stop_in_time(trainer: Any, *_: Any) -> None:
             if file:
@@ -215,7 +215,8 @@ class TrialFit:
         keys = {"accelerator": "cpu", "precision": 64 if self._dtype == torch.float64 else 32}
         options = TrainerOptions.parse(keys | {"callbacks": LambdaCallback(on_train_batch_end=stop_in_time)})
         run = Run(Path(), 0, {}, False, lambda *_: None, lambda *_: None)
-        self.metrics = train(
+        resume_from = read_checkpoint(file) if file and file.exists() else None
+        module = make_module(
             self.model,
             self.loss,
             self.solver,
@@ -226,9 +227,9 @@ class TrialFit:
             metrics={},
             target_scaler=Scaler.identity(),
             metadata={"format_version": FORMAT_VERSION},
-            file=file,
-            resume_from=read_checkpoint(file) if file and file.exists() else None,
-        ).solver_metrics
+            resume_from=resume_from,
+        )
+        self.metrics = train(module, options, run, file, resume_from).solver_metrics
         return self
 
     def outputs(self) -> Tensor:

@@ -4,8 +4,8 @@ Each loss chooses two sets of rows and their kernels, and `_hsic` passes those t
 """
 
 import math
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import Field
@@ -34,6 +34,9 @@ FeatureKernel = Annotated[Kernel | None, {"_name_": "rbf", "momentum": FEATURE_M
 # near that peak, and descent often runs off on the wrong side.
 _RESIDUAL_FACTOR = 2.0
 _ResidualKernel = Annotated[Kernel | None, {"_name_": "rbf", "median_factor": _RESIDUAL_FACTOR}]
+
+# Exponentials that underflow are slow, and so are products of two tiny ones.
+_LOWEST_EXPONENT = -200
 
 # On one-hot rows this Gaussian kernel is a constant, which HSIC ignores, plus a multiple of the delta kernel.
 _ONE_HOT_SIGMA = 0.5
@@ -133,11 +136,52 @@ class HSICLoss(_ResidualLoss):
         self._kernel_on(inputs).fit(inputs)
         self.residual_kernel.fit(residuals)
 
+    @classmethod
+    def stack(cls, losses: Sequence[Self]) -> Callable[..., Tensor] | None:
+        first, pairs = losses[0], [(each.input_kernel, each.residual_kernel) for each in losses]
+        is_plain = first.estimator == "biased" and first.rank is None and not first.fused
+        if not is_plain or any(
+            type(k) is not RBF or k.momentum or k.log_factor is not None for k in pairs[0]
+        ):
+            return None
+        sigmas = torch.stack([kernel.get_buffer("bandwidth") for pair in pairs for kernel in pair])
+        input_sigmas, residual_sigmas = sigmas.view(-1, 2, 1, 1).unbind(1)
+
+        def stacked(
+            prediction: Tensor, target: Tensor, inputs: Tensor, groups: Tensor, mask: Tensor
+        ) -> Tensor:
+            residuals = (target - prediction) / residual_sigmas  # The bandwidths make both float64.
+            return _padded_hsic(inputs / input_sigmas, residuals, mask.double()).to(prediction.dtype)
+
+        return stacked
+
     def _kernel_on(self, inputs: Tensor) -> Kernel:
         """Codes have no distances, so the default RBF is never fitted to them."""
         kernel = self.input_kernel
         are_codes = self.coded_inputs or holds_codes(inputs)
         return DELTA if are_codes and type(kernel) is RBF and kernel.needs_fit() else kernel
+
+
+def _padded_hsic(x: Tensor, y: Tensor, mask: Tensor) -> Tensor:
+    """The biased HSIC of each of (f, n, ...) padded batches, under Gaussian kernels of bandwidth 1.
+
+    It is differentiable in `y`, once. Autograd would pass over the Gram matrices twice as often.
+    """
+    rows, mask = y.detach(), mask.unsqueeze(2)
+    count = mask.sum(1, keepdim=True)
+    gram = _gaussian_grams(x)
+    means = gram @ (shares := mask / count)
+    shifts = means - means.mT @ shares / 2
+    products = gram.sub_(shifts).sub_(shifts.mT).mul_(_gaussian_grams(rows))
+    sums = products @ torch.cat([mask, mask * rows], 2) * (mask / (count - 1).square())
+    totals, pulls = sums[..., :1], sums[..., 1:]
+    return totals.sum((1, 2)) + (2 * (pulls - totals * rows) * (y - rows)).sum((1, 2))
+
+
+def _gaussian_grams(rows: Tensor) -> Tensor:
+    halves = rows.square().sum(2, keepdim=True) / -2
+    exponents = (halves + halves.mT).baddbmm_(rows, rows.mT)
+    return exponents.clamp_(_LOWEST_EXPONENT, 0).exp_()
 
 
 class FeatureHSICLoss(_ResidualLoss):

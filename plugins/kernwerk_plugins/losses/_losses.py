@@ -1,7 +1,10 @@
 """Per-sample losses, their weighted sum, and group DRO."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, cast
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from operator import add
+from typing import Annotated, Any, Literal, Self, cast
 
 import torch
 from pydantic import Field
@@ -12,6 +15,7 @@ from kernwerk import KernwerkError, Loss, Split, align
 from kernwerk.utils import check_settings, validate_settings
 
 _NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_Stacked = Callable[..., Tensor]
 
 
 class SquaredError(Loss):
@@ -26,6 +30,10 @@ class SquaredError(Loss):
     def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor | None = None) -> Tensor:
         return functional.mse_loss(*align(prediction, target))
 
+    @classmethod
+    def stack(cls, losses: Sequence[Self]) -> _Stacked:
+        return _masked_mean(lambda prediction, target: (prediction - target).square().mean(2))
+
 
 class AbsoluteError(Loss):
     """Mean absolute error; for classes, of the scores against one-hot targets.
@@ -36,6 +44,10 @@ class AbsoluteError(Loss):
 
     def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor | None = None) -> Tensor:
         return functional.l1_loss(*align(prediction, target))
+
+    @classmethod
+    def stack(cls, losses: Sequence[Self]) -> _Stacked:
+        return _masked_mean(lambda prediction, target: (prediction - target).abs().mean(2))
 
 
 class CrossEntropy(Loss):
@@ -51,6 +63,17 @@ class CrossEntropy(Loss):
         if prediction.shape[1] < 2:
             raise KernwerkError("Cross-entropy of one logit is always 0. Give a logit for each class.")
         return functional.cross_entropy(prediction, target)
+
+    @classmethod
+    def stack(cls, losses: Sequence[Self]) -> _Stacked:
+        return _masked_mean(lambda prediction, target: -(prediction.log_softmax(2) * target).sum(2))
+
+
+def _masked_mean(of_rows: Callable[[Tensor, Tensor], Tensor]) -> _Stacked:
+    def stacked(prediction: Tensor, target: Tensor, inputs: Tensor, groups: Tensor, mask: Tensor) -> Tensor:
+        return (of_rows(prediction, target) * (mask / mask.sum(-1, keepdim=True).clamp_min(1))).sum(-1)
+
+    return stacked
 
 
 class WeightedSum(Loss):
@@ -120,6 +143,21 @@ class WeightedSum(Loss):
             rows = Split(inputs, target, inputs.new_zeros(len(inputs), dtype=torch.long), features)
             self._match([t.matching_weight(prediction, rows) if t.saturates else 1.0 for t in self.losses])
 
+    @classmethod
+    def stack(cls, losses: Sequence[Self]) -> _Stacked | None:
+        terms = [term.stack([each.losses[k] for each in losses]) for k, term in enumerate(losses[0].losses)]
+        if None in terms:
+            return None
+        weights = torch.tensor([each.weights for each in losses], dtype=torch.float64).T
+
+        def stacked(prediction: Tensor, *others: Tensor) -> Tensor:
+            nonlocal weights
+            weights = weights.to(prediction)
+            pairs = zip(weights, cast(list[_Stacked], terms), strict=True)
+            return reduce(add, (weight * term(prediction, *others) for weight, term in pairs))
+
+        return stacked
+
     def _match(self, weights: list[float]) -> None:
         self.weights, self._unmatched, self._matched = weights, False, True
 
@@ -184,17 +222,51 @@ class GroupDRO(Loss):
             return self.base(prediction[rows], target[rows], inputs[rows], **extra)
 
         losses = torch.stack([group_loss(rows) for rows in order.split(counts.tolist())])
-        new_groups = int(present[-1]) + 1 - len(self.log_weights)
-        if new_groups > 0:
-            self.log_weights = torch.cat([self.log_weights, self.log_weights.new_zeros(new_groups)])
+        log_weights = _padded(self.log_weights, int(present[-1]) + 1)
+        own = log_weights[present]
+        value = self._weigh(own, losses, torch.ones_like(present, dtype=torch.bool))
+        if self.training and torch.is_grad_enabled():
+            self.log_weights = log_weights.index_put_((present,), own)
+        return value
+
+    @classmethod
+    def stack(cls, losses: Sequence[Self]) -> _Stacked | None:
+        first, log_weights = losses[0], torch.empty(0, 0)
+        base = first.base.stack([each.base for each in losses])
+        if base is None:
+            return None
+
+        def stacked(
+            prediction: Tensor, target: Tensor, inputs: Tensor, groups: Tensor, mask: Tensor
+        ) -> Tensor:
+            nonlocal log_weights
+            if (count := int(groups.max()) + 1) > log_weights.shape[1]:
+                count = max(count, *(len(each.log_weights) for each in losses))
+                log_weights = torch.stack([_padded(each.log_weights, count) for each in losses])
+                for each, row in zip(losses, log_weights, strict=True):
+                    each.log_weights = row  # A view, so that each loss has its own weights at any time.
+            masks = mask * (groups == torch.arange(log_weights.shape[1], device=groups.device)[:, None, None])
+            # In float64, so that the other fits' groups do not change even the rounding.
+            by_group = base(prediction, target, inputs, groups, masks).T.double()
+            return first._weigh(log_weights, by_group, masks.any(2).T).to(prediction.dtype)
+
+        return stacked
+
+    def _weigh(self, log_weights: Tensor, losses: Tensor, is_present: Tensor) -> Tensor:
+        """Average (..., groups) losses by their log weights, which a training step updates in place."""
         if self.training and torch.is_grad_enabled():
             # Centred, so that a group that is absent from this batch neither gains nor loses weight.
-            excess = (losses - losses.mean()).detach().to(self.log_weights)
-            self.log_weights[present] += self.step_size * excess
-        return self.log_weights[present].softmax(0).to(losses) @ losses
+            values = losses.detach()
+            mean = values.sum(-1, keepdim=True) / is_present.sum(-1, keepdim=True)
+            log_weights += self.step_size * ((values - mean) * is_present).to(log_weights)
+        return (log_weights.to(losses).where(is_present, -math.inf).softmax(-1) * losses).sum(-1)
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor, features: Tensor | None = None) -> None:
         self.base.fit(prediction, target, inputs, **_extra_arguments(self.base, features=features))
+
+
+def _padded(log_weights: Tensor, groups: int) -> Tensor:
+    return functional.pad(log_weights, (0, max(groups - len(log_weights), 0)))
 
 
 def _extra_arguments(loss: Loss, **given: Tensor | None) -> dict[str, Tensor | None]:

@@ -1,5 +1,6 @@
 """A linear model, a perceptron and a small convolutional network."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
@@ -35,6 +36,9 @@ class LinearModel(Model):
     def forward(self, inputs: Tensor) -> Tensor:
         return self.linear(inputs.flatten(1))
 
+    def stacked_layers(self) -> Iterable[nn.Module]:
+        return [self.linear]
+
     def set_coefficients(self, weight: Tensor, intercept: Tensor) -> None:
         """Load a closed-form solution: a (features, outputs) weight and an (outputs,) intercept."""
         self.linear.load_state_dict({"weight": weight.T, "bias": intercept})
@@ -64,6 +68,9 @@ class MLP(Model):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.layers(inputs)
+
+    def stacked_layers(self) -> Iterable[nn.Module]:
+        return self.layers
 
 
 class CNN(Model):

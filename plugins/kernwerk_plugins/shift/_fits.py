@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -14,7 +15,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from kernwerk import Data, KernwerkError, KernwerkWarning, Predictor, Run, Split, fit, load, read_tensors
+from kernwerk import (
+    Data,
+    Dataset,
+    KernwerkError,
+    KernwerkWarning,
+    Predictor,
+    Run,
+    Split,
+    fit,
+    fit_many,
+    load,
+    read_tensors,
+)
 from kernwerk_plugins.datasets import TableRows
 from kernwerk_plugins.shift._plan import Fold, FoldPlan, Method, sample
 from kernwerk_plugins.shift._statistics import random_effects_mean
@@ -26,6 +39,8 @@ STORED_FITS = ".fits/*.pt"
 _SINCE_FORMAT_4 = "format4-"
 # Each rank makes so many fits before all are stored. Fewer would leave ranks waiting for each other.
 _FITS_PER_ROUND = 6
+# Each rank may stack so many fits. More would gain little, and an interruption would lose them all.
+_FITS_PER_STACK = 8 * _FITS_PER_ROUND
 _ENCODED_FOLDS = 4
 # So many training rows give a fit's mean residual to within 3% of the residuals' deviation.
 _CENTRING_ROWS = 2000
@@ -82,7 +97,8 @@ class FitPool:
 
     def check(self, job: FitJob) -> None:
         """Take one step of this fit, so that a mistake shows now and not after all the other fits."""
-        result = self._fit_and_predict(job, max_steps=1)
+        with warnings.catch_warnings(action="ignore", category=KernwerkWarning):
+            (result,) = self._fit_and_predict([job], max_steps=1)
         if isinstance(result, str):
             raise KernwerkError(result)
 
@@ -93,16 +109,20 @@ class FitPool:
             (key, job) for key, job in dict(zip(keys, jobs, strict=True)).items() if key not in self._results
         ]
         self._used.update(keys)
-        size = _FITS_PER_ROUND * ranks.count
+        own = [job for _, job in wanted[ranks.index :: ranks.count]]
+        stacks = (own[start : start + _FITS_PER_STACK] for start in range(0, len(own), _FITS_PER_STACK))
+        results, size = chain.from_iterable(map(self._fit_and_predict, stacks)), _FITS_PER_ROUND * ranks.count
         for start in range(0, len(wanted), size):
-            own = {}
+            made = {}
             for place in range(start + ranks.index, min(start + size, len(wanted)), ranks.count):
                 key, job = wanted[place]
                 self._run.progress(
                     self.fits - len(wanted) + place, self.fits + 1, f"{stage} {job.method.name}"
                 )
-                own[key] = self._fit_and_predict(job)
-            found = {key: result for share in ranks.collect(own) for key, result in share.items()}
+                # Warnings such as an unseen category are expected when a group is held out.
+                with warnings.catch_warnings(action="ignore", category=KernwerkWarning):
+                    made[key] = next(results)
+            found = {key: result for share in ranks.collect(made) for key, result in share.items()}
             self._results |= found
             if ranks.index == 0:
                 self._store(found)
@@ -118,7 +138,8 @@ class FitPool:
                 method, setting = parts[place]
                 self._run.progress(self.fits + place, self.fits + len(parts), f"refitting {method.name}")
                 with _without_advice() if method.role == "baseline" else nullcontext():
-                    predictor = self._fit(data, method, setting, self._run.seed)
+                    arguments = _arguments(method, setting, self._run.seed)
+                    predictor = fit(data, **arguments, trainer=self._trainer, intervals=False)
                 if method.is_centred:
                     self._centre(predictor)
                 own[place] = _to_bytes(predictor)
@@ -166,26 +187,28 @@ class FitPool:
         with file.open("wb") as stream:
             torch.save(done, stream)
 
-    def _fit(self, data: Data, method: Method, setting: str, seed: int, **limits: int) -> Predictor:
-        parts = data, method.model, method.loss, method.solvers[setting]
-        return fit(*parts, seed=seed, trainer=self._trainer | limits, intervals=False)
+    def _fit_and_predict(self, jobs: Sequence[FitJob], **limits: int) -> Iterator[FitResult | str]:
+        fits = (
+            {"data": _FoldData(self._data, job), **_arguments(job.method, job.setting, job.seed)}
+            for job in jobs
+        )
+        for job, found in zip(
+            jobs, fit_many(fits, trainer=self._trainer | limits, intervals=False), strict=True
+        ):
+            try:
+                yield str(found) if isinstance(found, KernwerkError) else self._predict(found, job.fold)
+            except KernwerkError as error:
+                yield str(error)
 
-    def _fit_and_predict(self, job: FitJob, **limits: int) -> FitResult | str:
-        try:
-            # Warnings such as an unseen category are expected when a group is held out.
-            with warnings.catch_warnings(action="ignore", category=KernwerkWarning):
-                data = self._data(job.fold, job.method.is_weighted)
-                predictor = self._fit(data, job.method, job.setting, job.seed, **limits)
-                frame, test = self._rows.frame, np.r_[job.fold.test, job.fold.spare]
-                kept_warm_start = bool(predictor.solver_figures.get("kept_warm_start"))
-                if data.shape.classification:
-                    no_centring = np.zeros(data.shape.n_outputs)
-                    return FitResult(predictor.probabilities(frame.iloc[test]), kept_warm_start, no_centring)
-                known = sample(job.fold.train, _CENTRING_ROWS, self._run.seed)
-                scores, fitted = np.split(predictor.scores(frame.iloc[np.r_[test, known]]), [len(test)])
-                return FitResult(scores, kept_warm_start, self._centring(known, fitted))
-        except KernwerkError as error:
-            return str(error)
+    def _predict(self, predictor: Predictor, fold: Fold) -> FitResult:
+        frame, test = self._rows.frame, np.r_[fold.test, fold.spare]
+        kept_warm_start = bool(predictor.solver_figures.get("kept_warm_start"))
+        if predictor.shape.classification:
+            no_centring = np.zeros(predictor.shape.n_outputs)
+            return FitResult(predictor.probabilities(frame.iloc[test]), kept_warm_start, no_centring)
+        known = sample(fold.train, _CENTRING_ROWS, self._run.seed)
+        scores, fitted = np.split(predictor.scores(frame.iloc[np.r_[test, known]]), [len(test)])
+        return FitResult(scores, kept_warm_start, self._centring(known, fitted))
 
     def _centring(self, numbers: np.ndarray, scores: np.ndarray) -> np.ndarray:
         return random_effects_mean(self._rows.values.numpy()[numbers] - scores, self._groups[numbers])
@@ -206,6 +229,20 @@ class FitPool:
         samples = (drop_elapsed_time(each, data.encoding) for each in (data.train.inputs, new))
         weights = torch.from_numpy(kernel_mean_matching(*samples))
         return replace(data, train=replace(data.train, weights=weights))
+
+
+class _FoldData(Dataset):
+    """Encodes the fold inside its fit, so that a failure is that fit's alone."""
+
+    def __init__(self, encode: Callable[[Fold, bool], Data], job: FitJob) -> None:
+        self._encode, self._job = encode, job
+
+    def load(self, seed: int) -> Data:
+        return self._encode(self._job.fold, self._job.method.is_weighted)
+
+
+def _arguments(method: Method, setting: str, seed: int) -> dict[str, Any]:
+    return {"model": method.model, "loss": method.loss, "solver": method.solvers[setting], "seed": seed}
 
 
 @contextmanager

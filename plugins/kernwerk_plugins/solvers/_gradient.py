@@ -5,9 +5,9 @@ All data is standardised. The numbers are empirical, and `scripts/benchmark.py a
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Annotated, Any, Literal, TypeVar, cast
+from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
 import torch
 from pydantic import Field, PositiveInt
@@ -199,8 +199,7 @@ class Gradient(Solver):
 
     def optimizer(self, total_steps: int) -> tuple[optim.Optimizer, LRScheduler]:
         model, loss = self.problem.model, self.problem.loss
-        # For `adjust_gradients`. Without a warm start, as in the pinned reproductions, gradients are kept.
-        rounding = _BIAS_GRADIENT_NOISE if self._warm_start and loss.offset_free else 0.0
+        rounding = self._rounding  # For `adjust_gradients`.
         groups: list[dict[str, Any]] = [
             {"params": list(model.parameters()), "weight_decay": self._weight_decay, "rounding": rounding},
             {"params": list(loss.parameters()), "weight_decay": 0.0},
@@ -238,6 +237,11 @@ class Gradient(Solver):
             self.warm_start_epochs = 0
         elif self._warm_start and loss.saturates and not loss.needs_classes and warm and not is_short:
             self.warm_start_epochs = warm
+
+    @property
+    def _rounding(self) -> float:
+        """Without a warm start, as in the pinned reproductions, the gradients are kept as they are."""
+        return _BIAS_GRADIENT_NOISE if self._warm_start and self.problem.loss.offset_free else 0.0
 
     @property
     def _n_samples(self) -> int:
@@ -284,8 +288,31 @@ class Gradient(Solver):
                 continue
             for bias in group["params"]:
                 if bias.ndim == 1 and len(bias) > 1 and bias.grad is not None:
-                    limit = bias.grad.abs().max() * group["rounding"]
-                    bias.grad.sub_(bias.grad.clamp(-limit, limit))
+                    _soft_threshold(bias.grad, group["rounding"])
+
+    @classmethod
+    def stack(cls, solvers: Sequence[Self]) -> Callable[[list[Tensor], list[Tensor]], None] | None:
+        if cls is not Gradient or any(callable(each._optimizer) or each._make_scheduler for each in solvers):
+            return None
+        values = [(each._stage.weight, 2 * each._stage.penalty, each._rounding) for each in solvers]
+        weight, slope, rounding = solvers[0].problem.train.targets.new_tensor(values).T[:, :, None]
+        is_weighted, is_penalised, is_rounded = (
+            (weight != 1).any().item(),
+            slope.any().item(),
+            rounding.any().item(),
+        )
+
+        def adjust(parameters: list[Tensor], gradients: list[Tensor]) -> None:
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                is_bias, gradient = gradient.ndim == 2, gradient.flatten(1)
+                if is_weighted:
+                    gradient *= weight
+                if is_penalised and not is_bias:
+                    gradient += slope * parameter.flatten(1)
+                if is_rounded and is_bias and gradient.shape[1] > 1:
+                    _soft_threshold(gradient, rounding)
+
+        return adjust
 
     def warm_start_ceiling(self, validation_error: float, train_error: float) -> tuple[float, float] | None:
         if "patience" not in self._auto or self.warm_start_tolerance is None:
@@ -330,6 +357,11 @@ class Gradient(Solver):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.warm_start_epochs, self._stage = state.get("warm_start_epochs"), _Stage(**state.get("stage", {}))
+
+
+def _soft_threshold(gradient: Tensor, fraction: Tensor | float) -> None:
+    limit = gradient.abs().amax(-1, keepdim=True) * fraction
+    gradient.sub_(gradient.clamp(-limit, limit))
 
 
 def _auto_batch_size(rows: int) -> int:

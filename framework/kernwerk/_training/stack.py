@@ -1,0 +1,332 @@
+"""Trains many small fits as one stacked model, since the step of one alone is mostly overhead.
+
+Only the steps are shared. Each fit keeps its own module, solver and callbacks, which validate it, end its
+warm start and stop it at the ends of its own epochs. Nothing that a fit computes depends on the others.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import Any, cast
+
+import numpy as np
+import torch
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.plugins.environments import LightningEnvironment
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.optim import AdamW, Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.data import SINGLE_PROCESS, Split
+from kernwerk._interfaces.model import Model
+from kernwerk._training.callbacks import BestModel, WarmStart
+from kernwerk._training.loop import KeepSigterm, TrainingResult, isolate_trainer, take_best_weights
+from kernwerk._training.module import SolverModule
+from kernwerk._training.options import TrainerOptions
+from kernwerk.lightning._data import BatchPlan
+
+# Beyond these, arithmetic outweighs the overhead that a stack saves.
+_MAX_BATCH_SIZE, _MAX_WEIGHTS = 256, 2**17
+_ACTIVATIONS = (nn.ELU, nn.GELU, nn.LeakyReLU, nn.ReLU, nn.Sigmoid, nn.SiLU, nn.Softplus, nn.Tanh)
+# Zero columns fill the inputs up to a multiple of this, so that folds with other categories share a stack.
+_COLUMNS = 16
+# Each fit's weights fill whole SIMD vectors, since torch rounds what is left over in another way.
+_ALIGNMENT = 64
+_OWN_SETTINGS = ("params", "lr", "initial_lr", "weight_decay")
+_SILENT = dict.fromkeys(
+    ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+)
+
+
+def can_stack(module: SolverModule, options: TrainerOptions) -> bool:
+    """Whether a stack takes the same steps as this module would under these trainer keys."""
+    loss, solver, train = module.loss, module.solver, module.problem.train
+    return (
+        options.keys.keys() <= {"max_epochs", "max_steps"}
+        and options.precision.endswith("true")
+        and options.compile is None
+        and train.inputs.ndim == 2
+        and (solver.batch_size or math.inf) <= _MAX_BATCH_SIZE
+        and solver.stack([solver]) is not None
+        and not [*loss.parameters()]
+        and loss.stack([loss]) is not None
+        and _is_chain(module.model)
+        and sum(each.numel() for each in module.model.parameters()) <= _MAX_WEIGHTS
+    )
+
+
+def train_stacked(
+    modules: Sequence[SolverModule], options: TrainerOptions
+) -> list[TrainingResult | KernwerkError]:
+    """Train modules that `can_stack`. Those with one network, batch size and optimiser share a Trainer."""
+    members, stacks, device = [*map(_Member, modules)], defaultdict(list), options.devices.local
+    for member in members:
+        if member.result is None:
+            stacks[member.stack_key()].append(member)
+    for stack in stacks.values():
+        steps = max(each.module.plan.steps for each in stack)
+        with isolate_trainer(SINGLE_PROCESS):
+            trainer = Trainer(
+                accelerator=device.type,
+                devices=1 if device.type == "cpu" else [device.index],
+                plugins=LightningEnvironment(),
+                callbacks=KeepSigterm(),
+                max_epochs=1,
+                **cast(Any, _SILENT),
+            )
+            # Lightning's batches are the numbers of the steps, since each fit has epochs of its own.
+            trainer.fit(_StackModule(stack), range(steps))
+    return [cast(TrainingResult | KernwerkError, each.result) for each in members]
+
+
+def _layers(model: Model) -> list[nn.Module]:
+    """Without those that do nothing to (n, columns) inputs."""
+    return [
+        layer
+        for layer in model.stacked_layers() or ()
+        if type(layer) not in (nn.Identity, nn.Flatten) and not (type(layer) is nn.Dropout and not layer.p)
+    ]
+
+
+def _is_chain(model: Model) -> bool:
+    """Whether the model is linear layers and activations, with nothing tied, frozen or hooked."""
+    layers = _layers(model)
+    if not layers or type(layers[0]) is not nn.Linear:
+        return False
+    chained = [p for layer in layers if type(layer) is nn.Linear for p in (layer.weight, layer.bias)]
+    hooks = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    return (
+        all(type(layer) in (nn.Linear, *_ACTIVATIONS) for layer in layers)
+        and [*map(id, chained)] == [id(p) for p in model.parameters() if p.requires_grad]
+        and not any(getattr(layer, name) for layer in model.modules() for name in hooks)
+    )
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+class _Member:
+    """One fit of a stack. It calls the module and the callbacks in the order in which a Trainer would."""
+
+    def __init__(self, module: SolverModule) -> None:
+        self.module, self.layers = module, _layers(module.model)
+        self.optimizer = cast(Optimizer, module.solver_optimizer)
+        self.scheduler = cast(LambdaLR, module.solver_scheduler)
+        self.batches = BatchPlan(
+            module.problem.train, module.solver.batch_size, module.loss, module.problem.seed
+        )
+        #: None until the fit has ended.
+        self.result: TrainingResult | KernwerkError | None = None
+        module.is_observed = False
+        try:
+            self._best = BestModel(module)
+            self._warm_start = WarmStart(self._best)
+            self._warm_start.on_train_start(None, module)
+        except KernwerkError as error:
+            self.result = error
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of the parameters in the stack, where weights are (inputs, outputs)."""
+        first, *others = (tuple(each.shape[::-1]) for each in self.module.model.parameters())
+        return [(_round_up(first[0], _COLUMNS), first[1]), *others]
+
+    def stack_key(self) -> str:
+        solver, group = self.module.solver, self.optimizer.param_groups[0]
+        layers = [None if type(layer) is nn.Linear else layer for layer in self.layers]
+        settings = [group[key] for key in self.optimizer.defaults if key not in _OWN_SETTINGS]
+        return repr((self.shapes(), layers, solver.batch_size, type(solver), type(self.optimizer), settings))
+
+    def loss_key(self) -> str:
+        """Fits with the same key have one objective. It is empty in a warm start."""
+        return "" if self.module.in_warm_start else repr(self.module.metadata["config"]["loss"])
+
+    def learning_rate(self, step: int) -> float:
+        return float(self.scheduler.base_lrs[0]) * self.scheduler.lr_lambdas[0](step)
+
+    def end_epoch(self, steps: int, objective: float) -> None:
+        """After so many steps in all. The model must have its weights from the stack."""
+        module, best = self.module, self._best
+        module.advance(*divmod(steps - 1, module.plan.batches))
+        self.scheduler.last_epoch = steps
+        try:
+            if module.plan.validates:
+                best.observe(module.validate())
+                module.add_to_history(module.validate().metrics)
+            has_ended = best.should_stop or steps >= module.plan.steps
+            self._warm_start.on_train_epoch_end(None, module)
+            module.record_epoch({"objective": objective})
+            if has_ended:
+                self.result = take_best_weights(module.model, module, best, steps)
+        except KernwerkError as error:
+            self.result = error
+
+
+class _Batches:
+    """Each fit's own batches, padded to one size."""
+
+    def __init__(self, members: Sequence[_Member]) -> None:
+        self._members, self._size = members, cast(int, members[0].module.solver.batch_size)
+        splits, columns = [each.module.problem.train for each in members], members[0].shapes()[0][0]
+        self._rows = Split(
+            torch.cat([functional.pad(s.inputs, (0, columns - s.inputs.shape[1])) for s in splits]),
+            torch.cat([s.targets for s in splits]),
+            torch.cat([s.targets.new_zeros(len(s)).long() if s.groups is None else s.groups for s in splits]),
+        )
+        self._first_row = np.cumsum([0, *map(len, splits)])
+        # A line for each batch of each fit's present epoch.
+        sizes = [span.stop - span.start for each in members for span in each.batches.epoch(0).spans]
+        self._counts = np.array([len(each.batches) for each in members])
+        self._first_line = self._counts.cumsum() - self._counts
+        self._is_real = np.arange(_round_up(max(sizes), _COLUMNS)) < np.array(sizes)[:, None]
+        self._lines = np.repeat(self._first_row[:-1], self._counts)[:, None] * np.ones_like(self._is_real)
+
+    def draw(self, step: int, fits: np.ndarray) -> list[Tensor]:
+        """The (fits, n, ...) targets, inputs, groups and mask of these fits' batches."""
+        epochs, places = np.divmod(step, self._counts[fits])
+        for fit, epoch in zip(fits[places == 0], epochs[places == 0], strict=True):
+            own = slice(self._first_line[fit], self._first_line[fit] + self._counts[fit])
+            order = self._members[fit].batches.epoch(int(epoch)).indices
+            self._lines[own][self._is_real[own]] = self._first_row[fit] + order
+        lines, size = self._first_line[fits] + places, _round_up(self._size, _COLUMNS)
+        # A last batch that has taken in a smaller one is longer.
+        width = None if self._is_real[lines, size:].any() else size
+        rows, mask = self._rows, torch.from_numpy(self._is_real[lines, :width])
+        numbers = torch.from_numpy(self._lines[lines, :width].ravel()).to(rows.inputs.device)
+        parts = rows.targets, rows.inputs, cast(Tensor, rows.groups)
+        return [
+            *(part.index_select(0, numbers).unflatten(0, mask.shape) for part in parts),
+            mask.to(rows.targets),
+        ]
+
+
+class _StackModule(LightningModule):
+    """Its one parameter has a row of weights for each fit that is still training."""
+
+    def __init__(self, members: Sequence[_Member]) -> None:
+        super().__init__()
+        self._members, self._batches = members, _Batches(members)
+        self._layers, self._shapes = members[0].layers, members[0].shapes()
+        sizes = [*map(math.prod, self._shapes)]
+        self._sizes = [*sizes, -sum(sizes) % _ALIGNMENT]
+        like = members[0].module.problem.train.inputs
+        self.weights = nn.Parameter(like.new_zeros(len(members), sum(self._sizes)))
+        for row, member in enumerate(members):
+            for own, stacked in self._pairs(row, member):
+                stacked.copy_(own)
+        # The fits differ in learning rate and weight decay, so `optimizer_step` applies those.
+        optimizer: Any = members[0].optimizer
+        settings = {key: optimizer.param_groups[0][key] for key in optimizer.defaults}
+        self._optimizer = type(optimizer)([settings | {"params": self.weights, "lr": 1.0, "weight_decay": 0}])
+        #: For each row, its fit as an index into `_members`, and the sum of its objectives in this epoch.
+        self._fits, self._totals = np.arange(len(members)), like.new_zeros(len(members), dtype=torch.float64)
+        self._regroup()
+
+    def configure_optimizers(self) -> Optimizer:
+        return self._optimizer
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if len(inputs) == 1:  # BLAS has other routines for a single matrix, which round in another way.
+            return self._apply_layers(self.weights.repeat(2, 1), inputs.repeat(2, 1, 1))[:1]
+        return self._apply_layers(self.weights, inputs)
+
+    def _apply_layers(self, weights: Tensor, inputs: Tensor) -> Tensor:
+        parameters = iter(self._split(weights))
+        for layer in self._layers:
+            if type(layer) is nn.Linear:
+                weight, bias = next(parameters), next(parameters)
+                inputs = torch.baddbmm(bias.unsqueeze(1), inputs, weight)
+            else:
+                inputs = layer(inputs)
+        return inputs
+
+    def training_step(self, step: int) -> Tensor:
+        batch = self._batches.draw(step, self._fits)
+        sections = zip(*(part.split(self._section_sizes) for part in (self(batch[1]), *batch)), strict=True)
+        objectives = torch.cat([loss(*own) for loss, own in zip(self._losses, sections, strict=True)])
+        self._totals += objectives.detach()
+        return objectives.sum()
+
+    def optimizer_step(self, epoch: int, step: int, optimizer: Any, optimizer_closure: Any = None) -> None:
+        """The optimiser steps from zero at a rate of 1. That gives a direction, which each fit scales."""
+        optimizer_closure()
+        weights, gradients = self.weights.detach(), cast(Tensor, self.weights.grad)
+        self._adjust(self._split(weights), self._split(gradients))
+        rates = weights.new_tensor([each.learning_rate(step) for each in self._active]).unsqueeze(1)
+        if isinstance(self._optimizer, AdamW):
+            before = weights * (1 - rates * self._decays)
+        else:
+            before = weights.clone()
+            gradients += weights * self._decays
+        weights.zero_()
+        optimizer.step()
+        weights.mul_(rates).add_(before)
+
+    def on_train_batch_end(self, outputs: Any, step: int, batch_idx: int) -> None:
+        steps, has_changed = step + 1, False
+        for row, member in enumerate(self._active):
+            module = member.module
+            if steps % module.plan.batches and steps < module.plan.steps:
+                continue
+            for own, stacked in self._pairs(row, member):
+                own.copy_(stacked)
+            was_warm = module.in_warm_start
+            member.end_epoch(steps, self._totals[row].item() / (step % module.plan.batches + 1))
+            self._totals[row] = 0
+            if was_warm != module.in_warm_start:  # It goes on from its best weights.
+                for own, stacked in self._pairs(row, member):
+                    stacked.copy_(own)
+            has_changed |= was_warm != module.in_warm_start or member.result is not None
+        if all(each.result is not None for each in self._active):
+            self.trainer.should_stop = True
+        elif has_changed:
+            self._regroup()
+
+    def _regroup(self) -> None:
+        """Drop the rows of fits that have ended, and put those with one objective next to each other."""
+        members = [self._members[fit] for fit in self._fits.tolist()]
+        rows = [row for row, each in enumerate(members) if each.result is None]
+        rows.sort(key=lambda row: members[row].loss_key())
+        self._active, self._fits, self._totals = (
+            [members[row] for row in rows],
+            self._fits[rows],
+            self._totals[rows],
+        )
+        state = self._optimizer.state.pop(self.weights, {})
+        self.weights = nn.Parameter(self.weights.detach()[rows])
+        self._optimizer.param_groups[0]["params"] = [self.weights]
+        self._optimizer.state[self.weights] = {name: v[rows] if v.ndim else v for name, v in state.items()}
+
+        sections = [[each.module for each in own] for _, own in groupby(self._active, _Member.loss_key)]
+        self._section_sizes, self._losses = [*map(len, sections)], [*map(_stack_objectives, sections)]
+        solvers = [each.module.solver for each in self._active]
+        self._adjust = cast(Callable[..., None], solvers[0].stack(solvers))
+        decays = [[each.optimizer.param_groups[0]["weight_decay"]] for each in self._active]
+        self._decays = self.weights.new_tensor(decays)
+
+    def _split(self, flat: Tensor) -> list[Tensor]:
+        """Views of (fits, weights) values, as (fits, ...) for each parameter."""
+        parts = zip(flat.split(self._sizes, 1), self._shapes, strict=False)
+        return [part.unflatten(1, shape) if len(shape) > 1 else part for part, shape in parts]
+
+    def _pairs(self, row: int, member: _Member) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each parameter of a fit's own model, and its place in the stack."""
+        places = self._split(self.weights.detach()[row : row + 1])
+        for parameter, place in zip(member.module.model.parameters(), places, strict=True):
+            own = parameter.detach().t()
+            yield own, place[0, : len(own)]
+
+
+def _stack_objectives(modules: Sequence[SolverModule]) -> Callable[..., Tensor]:
+    if modules[0].in_warm_start:
+        return _squared_errors
+    return cast(Callable[..., Tensor], modules[0].loss.stack([each.loss for each in modules]))
+
+
+def _squared_errors(
+    prediction: Tensor, target: Tensor, inputs: Tensor, groups: Tensor, mask: Tensor
+) -> Tensor:
+    return ((prediction - target).square().mean(2) * mask).sum(1) / mask.sum(1)
