@@ -2,26 +2,26 @@ from contextlib import contextmanager
 
 import pytest
 
+from kernwerk import Problem
+
 
 @pytest.fixture
 def count_fits(monkeypatch):
-    """A context that lists each fit of a Lightning trainer, and presses Ctrl-C once `stop` are made."""
-    from pytorch_lightning import Trainer
-
-    fit = Trainer.fit
+    """A context that lists each fit as it begins, and presses Ctrl-C once `stop` have begun."""
+    begin = Problem.__init__
 
     @contextmanager
     def counting(stop=None):
         made = []
 
-        def counted(trainer, *args, **kwargs):
+        def counted(problem, *args, **kwargs):
             if len(made) == stop:
                 raise KeyboardInterrupt
-            made.append(trainer.max_steps)
-            return fit(trainer, *args, **kwargs)
+            begin(problem, *args, **kwargs)
+            made.append(problem.seed)
 
         with monkeypatch.context() as patch:
-            patch.setattr(Trainer, "fit", counted)
+            patch.setattr(Problem, "__init__", counted)
             yield made
 
     return counting

@@ -100,6 +100,21 @@ def test_two_processes_share_the_fits_of_a_module_that_cannot_be_pickled(kernwer
     assert load("shared", model=torch.nn.Linear(2, 1)).predict(sites).shape == (360,)
 
 
+@pytest.mark.usefixtures("undrawn")
+def test_stacked_fits_resume_to_the_same_numbers_in_other_company(kernwerk, sites, count_fits):
+    command = f"{QUICK} data.group=site losses=[mae] baselines=[] seeds=1"
+    with count_fits() as every:
+        whole = kernwerk(command).metrics
+    with count_fits(stop=len(every) - 1):
+        assert kernwerk(command, out="cut").code != 0
+    stored = sorted(Path("cut/.fits").iterdir())
+    for file in stored[::2]:
+        file.unlink()
+    with count_fits() as rest:
+        assert kernwerk(command, "resume=true", out="cut").metrics == whole
+    assert 2 < len(rest) < len(every) - len(stored) // 2
+
+
 def test_classes_against_a_test_file(kernwerk, sites):
     sites["y"] = np.where(sites["idle"] > 0, "up", "down")
     sites[:240].to_csv("sites.csv", index=False)
