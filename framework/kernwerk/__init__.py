@@ -12,7 +12,7 @@ from kernwerk._distributed.memory import check_memory
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice, check_count, check_number
 from kernwerk._interfaces.data import Shape, Split
-from kernwerk._interfaces.kernel import Kernel
+from kernwerk._interfaces.kernel import ClosedForm, Kernel
 from kernwerk._interfaces.loss import Loss, align
 from kernwerk._interfaces.model import Model, ModelFactory
 from kernwerk._interfaces.solver import Problem, Solver, Step
@@ -37,6 +37,7 @@ from kernwerk._training.fitting import fit, fit_many
 __all__ = [
     "MIN_STORED_ROWS",
     "Calibration",
+    "ClosedForm",
     "Correction",
     "Data",
     "Dataset",

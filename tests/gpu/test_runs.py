@@ -7,9 +7,15 @@ from importlib.metadata import entry_points
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from reference.devices import DEVICE, needs_two_gpus, sample
+from kernwerk import KernwerkError
+from kernwerk_plugins.hsic import hsic
+from kernwerk_plugins.kernels import RBF
+from reference import hsic as reference
+from reference.devices import DEVICE, assert_near, needs_gpu, needs_two_gpus, sample, value_and_gradients
 from reference.plots import blank_plots
 
 if not entry_points(group="kernwerk"):
@@ -151,7 +157,7 @@ def test_dependent_rows_and_a_trend_give_the_quantiles_of_the_cpu(name, dependen
     pd.testing.assert_frame_equal(*found, rtol=1e-5, atol=1e-6)
 
 
-def test_a_default_step_waits_for_the_gpu_once(monkeypatch):
+def test_a_default_step_does_not_wait_for_the_gpu(monkeypatch):
     from pytorch_lightning.loops import _TrainingEpochLoop
 
     waits = pytest.importorskip("pretend_cuda", reason="needs the stand-in for CUDA, which counts").WAITS
@@ -165,7 +171,44 @@ def test_a_default_step_waits_for_the_gpu_once(monkeypatch):
 
     monkeypatch.setattr(_TrainingEpochLoop, "advance", counted)
     kernwerk("train trainer.accelerator=cuda trainer.devices=1 trainer.max_steps=30 solver.warm_start=false")
-    assert counts[1:29] == [1] * 28
+    assert counts[1:29] == [0] * 28
+
+
+@needs_gpu
+@pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")
+@pytest.mark.parametrize("estimator", ["biased", "unbiased"])
+@pytest.mark.parametrize(("sigma", "offset", "fill"), [(1, 1e4, 0), (1, 0, 1e30), (100, 0, 0), (0.03, 0, 0)])
+def test_a_small_batch_is_accurate_in_float32_and_takes_few_operations(estimator, sigma, offset, fill):
+    matrices = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            result = function(*arguments, **(keywords or {}))
+            assert function.overloadpacket.__name__ != "sort"
+            if isinstance(result, torch.Tensor) and result.ndim and not function.is_view:
+                matrices.append(result.dtype)
+            return result
+
+    (x, y), kernels = sample(200, 2, 2), [RBF(sigma).to(DEVICE) for _ in range(2)]
+    x, y[:3] = x + offset, y[:3] + fill
+    with Watch():
+        found = value_and_gradients(lambda x, y: hsic(x, y, *kernels, estimator), x, y, wanted=(False, True))
+    expected = reference.value_and_gradients(x, y, *[reference.gaussian(sigma)] * 2, estimator)
+    assert_near(found[::2], expected[::2], 1e-3)
+    assert torch.float64 not in matrices
+    assert len(matrices) < 45
+
+
+@needs_gpu
+def test_nan_is_refused_in_every_hundredth_step_and_shows_in_the_others():
+    (x, y), kernels = (rows.to(DEVICE) for rows in sample(20)), (RBF(1.0), RBF(1.0))
+    y.requires_grad_()
+    hsic(x, y, *kernels)
+    x[3] = torch.inf
+    assert all(hsic(x, y, *kernels, "unbiased").isnan() for _ in range(99))
+    for rows in (y, y.detach()):
+        with pytest.raises(KernwerkError, match="NaN or infinity in x"):
+            hsic(x, rows, *kernels)
 
 
 @pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning")

@@ -9,6 +9,18 @@ def laplacian(sigma):
     return lambda x: torch.exp(-(x[:, None] - x[None]).abs().sum(2) / sigma)
 
 
+def matern(sigma, nu):
+    def gram(x):
+        r = (2 * nu) ** 0.5 * torch.linalg.vector_norm(x[:, None] - x[None], dim=2) / sigma
+        return {0.5: 1, 1.5: 1 + r, 2.5: 1 + r + r**2 / 3}[nu] * torch.exp(-r)
+
+    return gram
+
+
+def delta(x):
+    return (x[:, None] == x[None]).double().mean(2) + 0 * x.sum()
+
+
 def polynomial(degree):
     return lambda x: (x @ x.T / x.shape[1] + 1) ** degree
 

@@ -1,15 +1,81 @@
 """What a kernel implements, and how it is fitted to the data on first use."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
+from kernwerk._errors import KernwerkError
+
 # Inner kernels are fitted on at most this many samples, which bounds the cost.
 _MAX_FIT_SAMPLES = 2000
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
+_MEASURES: dict[str, Callable[[Tensor], Tensor]] = {
+    "squared_distance": lambda u: (u[:, None] - u).square().sum(2),
+    "distance": lambda u: torch.cdist(u, u, compute_mode="donot_use_mm_for_euclid_dist"),
+    "l1_distance": lambda u: torch.cdist(u, u, p=1),
+    "mismatches": lambda u: (u[:, None] != u).sum(2, dtype=u.dtype),
+    "dot": lambda u: u @ u.T,
+}
+
+
+@dataclass
+class ClosedForm:
+    """A kernel as a function of one distance or dot product, which HSIC computes without calling `forward`.
+
+    With t the measure between two of the rows over σ, the kernel is polynomial(t)·exp(−rate·t). For a finite
+    α it is polynomial(t)·(1 + rate·t/α)^−α, which includes the rational quadratic kernel.
+
+    Attributes:
+        measure: The Euclidean distance, its square, the l₁ distance, the number of columns that differ, or
+            the dot product.
+        rows: (n, e), the samples or any features of them. Gradients flow through these.
+        sigma: The length σ that divides the rows: a number, or a tensor with one for all columns or one for
+            each. Gradients flow through it.
+        polynomial: The coefficients, from the constant term up.
+        rate: How fast the kernel decays. It must be 0 for a dot product.
+        alpha: The positive power α of the tail.
+
+    Examples:
+        >>> rows = torch.tensor([[0.0], [2.0]])
+        >>> ClosedForm("squared_distance", rows, sigma=2.0, rate=1, alpha=1).gram()  # 1 / (1 + d²/σ²)
+        tensor([[1.0000, 0.5000],
+                [0.5000, 1.0000]])
+    """
+
+    measure: Literal["squared_distance", "distance", "l1_distance", "mismatches", "dot"]
+    rows: Tensor
+    sigma: float | Tensor = 1.0
+    polynomial: tuple[float, ...] = (1.0,)
+    rate: float = 0.0
+    alpha: float = math.inf
+
+    def __post_init__(self) -> None:
+        if self.measure not in _MEASURES:
+            raise KernwerkError(f"measure is {self.measure!r}, but must be one of {', '.join(_MEASURES)}.")
+        if self.rate < 0 or self.alpha <= 0 or not self.polynomial or (self.rate and self.measure == "dot"):
+            raise KernwerkError(
+                "A ClosedForm needs a coefficient, alpha > 0, and rate ≥ 0, which must be 0 for dot."
+            )
+        if not isinstance(sum(self.polynomial) + self.rate + self.alpha, float | int):
+            raise KernwerkError("A ClosedForm takes plain numbers. Only its rows and sigma can be tensors.")
+
+    def profile(self, t: Any) -> Any:
+        """The kernel where the measure is t, a number or a tensor."""
+        value = self.polynomial[-1]
+        for coefficient in self.polynomial[-2::-1]:
+            value = value * t + coefficient
+        if self.alpha == math.inf:
+            return value * math.e ** (-self.rate * t)
+        return value * (1 + self.rate / self.alpha * t) ** -self.alpha
+
+    def gram(self) -> Tensor:
+        """The (n, n) Gram matrix, by the plainest formula."""
+        return self.profile(_MEASURES[self.measure](self.rows / self.sigma))
 
 
 class Float64Module(nn.Module):
@@ -48,7 +114,7 @@ class Kernel(Float64Module):
         # A subclass with another formula must not inherit its parent's fast paths.
         own = set(vars(cls))
         if "forward" in own:
-            for capability in {"gaussian_features", "shift_free"} - own:
+            for capability in {"closed_form", "gaussian_features", "shift_free"} - own:
                 setattr(cls, capability, getattr(Kernel, capability))
         if {"forward", "gaussian_features", "sigma"} & own and "gaussian_bandwidth" not in own:
             cls.gaussian_bandwidth = Kernel.gaussian_bandwidth  # type: ignore[method-assign]
@@ -166,6 +232,13 @@ class Kernel(Float64Module):
         if moving:
             with torch.no_grad():
                 _visit_inner(self, moving, x.detach(), lambda kernel, rows: kernel.update(rows))
+
+    def closed_form(self, x: Tensor) -> ClosedForm | None:
+        """Override to give HSIC the kernel's formula on (n, d) samples, for its fused back end on the CPU.
+
+        Return None if the kernel has no such form.
+        """
+        return None
 
     def gaussian_features(self, x: Tensor) -> Tensor | None:
         """Override to enable the fast path for kernels k(x, z) = exp(−|u(x) − u(z)|² / 2).

@@ -167,6 +167,22 @@ def kernel_gaussian_features(subject: Subject) -> None:
         require_close(fast, kernel(x, x), "gaussian_bandwidth does not describe forward")
 
 
+def kernel_closed_form(subject: Subject) -> None:
+    """Return the formula of forward, with all that is learned in its rows or sigma, or remove the method."""
+    kernel, x = _fit_kernel(subject)
+    x[1, :2] = x[0, :2]  # For kernels that count equal cells.
+    form = kernel.closed_form(x.requires_grad_())
+    if form is None:
+        return
+    grams, weights = (form.gram(), kernel(x, x)), random_rows(_N_SAMPLES, _N_SAMPLES, seed=1)
+    require_close(*grams, "The closed form differs from forward")
+    leaves = [x, *(parameter for parameter in kernel.parameters() if parameter.requires_grad)]
+    totals = ((weights * gram).sum() + 0 * x.sum() for gram in grams)
+    gradients = (torch.autograd.grad(total, leaves, materialize_grads=True) for total in totals)
+    for found, expected in zip(*gradients, strict=True):
+        require_close(found, expected, "The closed form's gradient differs from forward's", _LOOSE_RTOL)
+
+
 def kernel_shift_free(subject: Subject) -> None:
     """Set shift_free = False."""
     kernel, x = _fit_kernel(subject)
@@ -186,6 +202,7 @@ KERNEL_CONTRACTS = [
     kernel_reload,
     kernel_update,
     kernel_gaussian_features,
+    kernel_closed_form,
     kernel_shift_free,
 ]
 

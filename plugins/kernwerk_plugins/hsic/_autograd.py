@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -26,14 +27,17 @@ from kernwerk_plugins.hsic._backends.common import (
     NOT_FINITE_GRAM,
     SINGLE_RANK,
     BackendResult,
-    GaussianInput,
+    FormInput,
     GramSummary,
     Input,
-    as_input,
+    form_of,
+    gaussian_input,
     not_finite_error,
+    torch_input,
 )
 from kernwerk_plugins.hsic._backends.dense import are_linear, dense_hsic, linear_hsic
 from kernwerk_plugins.hsic._backends.tiled import tiled_hsic
+from kernwerk_plugins.hsic._backends.whole import is_small, whole_hsic
 
 Estimator = Literal["biased", "unbiased"]
 
@@ -50,6 +54,12 @@ _NO_RANK = "HSIC with a rank has only first derivatives, by backward(). Leave ou
 # The compiler's cache on disk holds the operator's shapes and backward formula, but knows it only by name. So
 # those stay in this file, and the name changes with it.
 _OPERATOR = f"kernwerk::gaussian_hsic_{zlib.crc32(Path(__file__).read_bytes()):x}"
+
+# Work is counted for each pair of rows, as this plus the columns. Below the limits, Numba would save a step a
+# fraction of a millisecond, after compiling for seconds. Torch is quickest on two Gaussian kernels.
+_ENTRY_WORK, _MIN_GAUSSIAN_WORK, _MIN_WORK = 128, 4_500_000, 1_200_000
+# The training steps that each kernel has made on a GPU, and how many go by from one check to the next.
+_STEPS, _STEPS_BETWEEN_CHECKS = WeakKeyDictionary[Kernel, int](), 100
 
 # With fewer samples than this, a degenerate Gram matrix may be chance.
 _MIN_ROWS_TO_WARN = 16
@@ -102,9 +112,8 @@ def _run_eagerly(
     """The usual case: a back end finds the value and its gradient together."""
     inputs, precision = None, precision_of(*rows)
     if options.rank is None:
-        # A Gaussian kernel gives only its scaled rows. The back end computes its tiles.
-        inputs = as_input(kernels[0], rows[0], options.fused), as_input(kernels[1], rows[1], options.fused)
-        result = exact_hsic(*inputs, precision, options)
+        inputs = _inputs(rows, kernels, options.fused)
+        result = exact_hsic(inputs, precision, options, _is_check_due(rows, kernels))
     else:
         from kernwerk_plugins.hsic._backends.low_rank import low_rank_hsic
 
@@ -114,24 +123,55 @@ def _run_eagerly(
     return _PrecomputedGradient.apply((result, inputs, options, dtype), *result.sources)
 
 
-def exact_hsic(x: Input, y: Input, dtype: torch.dtype, options: HSICOptions) -> BackendResult:
-    """By Triton if asked, by Numba for Gaussian kernels on the CPU, and else by torch, which is plainest."""
-    unbiased, names, ranks = options.estimator == "unbiased", options.names, options.ranks
+def _inputs(rows: tuple[Tensor, Tensor], kernels: tuple[Kernel, Kernel], fused: bool) -> tuple[Input, Input]:
+    x, y = form_of(kernels[0], rows[0], fused), form_of(kernels[1], rows[1], fused)
+    if x and y and not fused and _repays_compiling(x, y):
+        return x, y
+    return torch_input(kernels[0], rows[0], x), torch_input(kernels[1], rows[1], y)
+
+
+def _repays_compiling(x: FormInput, y: FormInput) -> bool:
+    """The shapes alone decide, so that a resumed run rounds as it would have without a stop."""
+    if not (x.rows.is_cpu and y.rows.is_cpu):
+        return False
+    m, columns = x.rows.shape[0], x.rows.shape[1] + y.rows.shape[1]
+    least = _MIN_GAUSSIAN_WORK if x.is_gaussian and y.is_gaussian else _MIN_WORK
+    return m * m * (_ENTRY_WORK + columns) >= least
+
+
+def _is_check_due(rows: tuple[Tensor, Tensor], kernels: tuple[Kernel, Kernel]) -> bool:
+    """Checks wait for a GPU, so most training steps go without. They do not affect the result."""
+    if rows[0].is_cpu or not (torch.is_grad_enabled() and (rows[0].requires_grad or rows[1].requires_grad)):
+        return True
+    steps = _STEPS.get(kernels[0], 0), _STEPS.get(kernels[1], 0)
+    _STEPS[kernels[0]], _STEPS[kernels[1]] = steps[0] + 1, steps[1] + 1
+    return min(steps) % _STEPS_BETWEEN_CHECKS == 0
+
+
+def exact_hsic(
+    inputs: tuple[Input, Input], dtype: torch.dtype, options: HSICOptions, checks: bool = True
+) -> BackendResult:
+    """By Triton if asked, by Numba for closed forms on the CPU unless they are small, and else by torch."""
+    (x, y), unbiased, names, ranks = inputs, options.estimator == "unbiased", options.names, options.ranks
     if options.fused:
         from kernwerk_plugins.hsic._backends.triton_checks import fused_gaussian
 
-        u, v = (each.source if isinstance(each, GaussianInput) else None for each in (x, y))
+        u, v = (each.rows if isinstance(each, FormInput) else None for each in inputs)
         found = fused_gaussian(u, v, unbiased, dtype, ranks, names)
         if found:
             return found
-    if isinstance(x, GaussianInput) and isinstance(y, GaussianInput) and x.source.is_cpu and y.source.is_cpu:
+    if isinstance(x, FormInput) and isinstance(y, FormInput) and _repays_compiling(x, y):
         from kernwerk_plugins.hsic._backends.cpu.statistic import numba_hsic
 
         return numba_hsic((x, y), unbiased, dtype, ranks, names)
-    return tiled_hsic((x, y), unbiased, dtype, ranks, names)
+    if is_small(inputs):
+        return whole_hsic(inputs, unbiased, dtype, names, checks)
+    return tiled_hsic(inputs, unbiased, dtype, ranks, names)
 
 
 def check_result(result: BackendResult, names: tuple[str, str]) -> None:
+    if isinstance(result.total, Tensor):
+        return
     if not math.isfinite(result.total):
         raise KernwerkError(NOT_FINITE_GRAM)
     for summary, name in zip(result.summaries, names, strict=True):
@@ -169,7 +209,8 @@ class _PrecomputedGradient(torch.autograd.Function):
         ctx.constants = [source if source.is_inference() else None for source in sources]
         ctx.save_for_backward(*[None if source.is_inference() else source for source in sources])
         ctx.normaliser = options.normaliser(sources[0].shape[0])
-        return sources[0].new_full((), result.total / ctx.normaliser, dtype=dtype)
+        value = result.total / ctx.normaliser
+        return value.to(dtype) if isinstance(value, Tensor) else sources[0].new_full((), value, dtype=dtype)
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
@@ -203,11 +244,11 @@ def _run_traced(
         return leave_untraced(_run_eagerly, reason)(rows, kernels, options, dtype)
     if options.rank is not None:
         raise KernwerkError(_NO_RANK)
-    x, y = as_input(kernels[0], rows[0], True), as_input(kernels[1], rows[1], True)
-    if is_compiled and isinstance(x, GaussianInput) and isinstance(y, GaussianInput):
-        wanted = [each.source.requires_grad and torch.is_grad_enabled() for each in (x, y)]
+    x, y = (torch_input(k, z, form_of(k, z, True)) for k, z in zip(kernels, rows, strict=True))
+    if is_compiled and isinstance(x, FormInput) and isinstance(y, FormInput):
+        wanted = x.needs_gradient, y.needs_gradient
         settings = *wanted, unbiased, options.fused, precision_of(*rows)
-        total = _gaussian_operator(x.source, y.source, *settings, *options.names)[0]
+        total = _gaussian_operator(x.rows, y.rows, *settings, *options.names)[0]
         return (total / options.normaliser(m)).to(dtype)
     if is_compiled and (m > _MAX_COMPILED_ROWS or options.fused):
         reason = f"its kernels are not Gaussian, and it has over {_MAX_COMPILED_ROWS} rows"
@@ -240,7 +281,7 @@ def check_total(total: Tensor, rows: tuple[Tensor, Tensor], names: tuple[str, st
             torch._assert_async(
                 total.isfinite().all(), f"HSIC found NaN or infinity in {' or '.join(names)}."
             )
-    elif not torch.func.debug_unwrap(total.isfinite()).all():
+    elif not math.isfinite(torch.func.debug_unwrap(total).detach().sum()):
         for x, name in zip(rows, names, strict=True):
             if not torch.func.debug_unwrap(x.isfinite()).all():
                 raise not_finite_error(name)
@@ -263,14 +304,14 @@ def _gaussian_operator(
     """Σ K̃∘L for Gaussian features, and its gradient in each, which is empty unless it is wanted."""
     options = HSICOptions("unbiased" if unbiased else "biased", fused=fused, names=(u_name, v_name))
     with torch.enable_grad():
-        x, y = (GaussianInput(z.detach().requires_grad_(w), 1.0) for z, w in ((u, wants_u), (v, wants_v)))
-        result = exact_hsic(x, y, precision, options)
+        x, y = (gaussian_input(z.detach().requires_grad_(w)) for z, w in ((u, wants_u), (v, wants_v)))
+        result = exact_hsic((x, y), precision, options)
     check_result(result, options.names)
     first, second = (
         z.new_empty(0) if gradient is None else gradient.to(z.dtype).contiguous()
         for z, gradient in zip((u, v), result.gradients, strict=True)
     )
-    return u.new_full((), result.total, dtype=torch.float64), first, second
+    return u.new_full((), float(result.total), dtype=torch.float64), first, second
 
 
 @_gaussian_operator.register_fake

@@ -8,7 +8,7 @@ from typing import Annotated, Any, cast
 import torch
 from torch import Tensor, nn
 
-from kernwerk import Kernel, KernwerkError, build
+from kernwerk import ClosedForm, Kernel, KernwerkError, build
 from kernwerk.utils import as_list
 
 
@@ -35,6 +35,9 @@ class Columns(Kernel):
 
     def needs_fit(self) -> bool:
         return self.kernel.needs_fit() if type(self).adapt is Columns.adapt else super().needs_fit()
+
+    def closed_form(self, x: Tensor) -> ClosedForm | None:
+        return self.kernel.closed_form(self._select(x))
 
     def gaussian_features(self, x: Tensor) -> Tensor | None:
         return self.kernel.gaussian_features(self._select(x))

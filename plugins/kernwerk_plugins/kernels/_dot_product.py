@@ -1,12 +1,13 @@
 """Kernels of an inner product: of two rows, or of their categories' indicators."""
 
+import math
 from typing import Annotated
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from kernwerk import Kernel
+from kernwerk import ClosedForm, Kernel
 from kernwerk.utils import Positive, validate_settings
 from kernwerk_plugins.kernels._stationary import NonNegative, check_block
 
@@ -22,6 +23,9 @@ class Linear(Kernel):
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         check_block(x, z)
         return x @ z.T
+
+    def closed_form(self, x: Tensor) -> ClosedForm:
+        return ClosedForm("dot", x, polynomial=(0.0, 1.0))
 
 
 class Polynomial(Kernel):
@@ -49,6 +53,10 @@ class Polynomial(Kernel):
         check_block(x, z)
         return ((self.gamma or 1 / x.shape[1]) * (x @ z.T) + self.coef0) ** self.degree
 
+    def closed_form(self, x: Tensor) -> ClosedForm:
+        terms = (math.comb(self.degree, n) * self.coef0 ** (self.degree - n) for n in range(self.degree + 1))
+        return ClosedForm("dot", x, (self.gamma or 1 / x.shape[1]) ** -0.5, tuple(terms))
+
     def extra_repr(self) -> str:
         return f"degree={self.degree}, gamma={self.gamma}, coef0={self.coef0}"
 
@@ -71,3 +79,6 @@ class Delta(Kernel):
         for own, other in zip(x.T, z.T, strict=True):
             matches = matches + (own[:, None] == other)
         return (matches.to(x.dtype) if x.is_floating_point() else matches) / x.shape[1]
+
+    def closed_form(self, x: Tensor) -> ClosedForm:
+        return ClosedForm("mismatches", x, polynomial=(1.0, -1 / x.shape[1]))

@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from kernwerk import Kernel, KernwerkError
+from kernwerk import ClosedForm, Kernel, KernwerkError
 from kernwerk.utils import Positive, permutation, validate_settings
 from kernwerk_plugins.linalg import gaussian_gram
 
@@ -111,6 +111,9 @@ class RBF(_Stationary):
         self._fit_block(x, z)
         return gaussian_gram(x, z, self.sigma)
 
+    def closed_form(self, x: Tensor) -> ClosedForm:
+        return ClosedForm("squared_distance", x, self.sigma, rate=0.5)
+
     def gaussian_features(self, x: Tensor) -> Tensor:
         return x / self.sigma
 
@@ -149,6 +152,9 @@ class Laplacian(_Stationary):
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         self._fit_block(x, z)
         return (l1_distances(x, z) / -self.sigma).exp()
+
+    def closed_form(self, x: Tensor) -> ClosedForm:
+        return ClosedForm("l1_distance", x, self.sigma, rate=1.0)
 
     def _median_rule(self, x: Tensor, max_rows: int) -> float | None:
         return median_distance(x, 1, max_rows)
@@ -198,6 +204,10 @@ class Matern(_Stationary):
         r = l2_distances(x, z, exact=self.nu == 0.5) * (math.sqrt(2 * self.nu) / self.sigma)
         factor = 1 if self.nu == 0.5 else 1 + r if self.nu == 1.5 else torch.addcmul(1 + r, r, r, value=1 / 3)
         return (factor * (-r).exp()).to(x.dtype)
+
+    def closed_form(self, x: Tensor) -> ClosedForm:
+        rate = math.sqrt(2 * self.nu)
+        return ClosedForm("distance", x, self.sigma, (1.0, rate, rate**2 / 3)[: math.ceil(self.nu)], rate)
 
     def _median_rule(self, x: Tensor, max_rows: int) -> float | None:
         return median_distance(x, 2, max_rows)

@@ -12,6 +12,7 @@ import yaml
 from torch import nn
 
 from kernwerk import (
+    ClosedForm,
     Data,
     Dataset,
     Kernel,
@@ -165,6 +166,8 @@ FAULTS = [
     (Dot, "reload", {"get_extra_state": lambda _: np.zeros(2)}),
     (Dot, "update", {"momentum": 1, "update": remember, "forward": lambda k, x, z: x @ z.T / spread(k)}),
     (Dot, "gaussian_features", {"gaussian_features": lambda _, x: x}),
+    (Dot, "closed_form", {"closed_form": lambda _, x: ClosedForm("dot", x, 2.0, (0, 1))}),
+    (Dot, "closed_form", {"closed_form": lambda _, x: ClosedForm("dot", x.detach(), 1.0, (0, 1))}),
     (Dot, "shift_free", {"shift_free": True, "forward": lambda _, x, z: (x @ z.T).square()}),
     (Square, "scalar", {"forward": lambda _, p, t, x: (p - t).square().mean(0)}),
     (Square, "scalar", {"forward": lambda _, p, t, x: p.sub_(t).square().mean()}),

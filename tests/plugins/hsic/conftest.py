@@ -1,10 +1,19 @@
 import pytest
 
-from kernwerk_plugins.hsic._backends.tiled import tiled_hsic
+from kernwerk_plugins.hsic import _autograd
 
 
-@pytest.fixture(params=["fused", "tiles"])
+def choose(back_end, monkeypatch):
+    """Sizes choose the back end, and on the CPU none would bring Gaussian kernels to the tiles of a GPU."""
+    monkeypatch.setattr(_autograd, "_repays_compiling", lambda *_: back_end == "fused")
+    monkeypatch.setattr(_autograd, "is_small", lambda _: back_end == "whole")
+
+
+@pytest.fixture(params=["fused", "whole", "tiles"])
 def each_back_end(request, monkeypatch):
-    """Two Gaussian kernels also on the torch tiles, which serve them on a GPU."""
-    if request.param == "tiles":
-        monkeypatch.setattr("kernwerk_plugins.hsic._backends.cpu.statistic.numba_hsic", tiled_hsic)
+    choose(request.param, monkeypatch)
+
+
+@pytest.fixture
+def always_fused(monkeypatch):
+    choose("fused", monkeypatch)

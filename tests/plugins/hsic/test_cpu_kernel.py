@@ -16,9 +16,12 @@ from hypothesis import strategies as st
 
 from kernwerk import Ranks
 from kernwerk_plugins.hsic import hsic
-from kernwerk_plugins.hsic._backends.cpu import simd, statistic, tiles
+from kernwerk_plugins.hsic._backends.common import gaussian_input
+from kernwerk_plugins.hsic._backends.cpu import packing, simd, statistic, tiles
 from kernwerk_plugins.kernels import RBF
 from reference import hsic as reference
+
+pytestmark = pytest.mark.usefixtures("always_fused")
 
 
 @pytest.fixture
@@ -120,7 +123,7 @@ def test_an_interrupt_stops_all_threads_and_is_raised(set_threads, monkeypatch):
 
 @pytest.mark.parametrize("count", [2, 3, 7])
 def test_the_ranks_rounds_cover_each_pair_of_rows_once(count):
-    x, y = statistic.pack_pair([np.random.randn(800, 2)] * 2, [1.0, 1.0], np.float64, ("x", "y"))
+    x = y = packing.pack(gaussian_input(torch.randn(800, 2)), np.float64, "x")
     sums = np.zeros((1, len(x.rows)))
     arguments = x, y, np.zeros((2, len(x.rows))), sums, sums[:0], sums[:0]
     for index in range(count):

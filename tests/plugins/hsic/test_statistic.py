@@ -73,7 +73,7 @@ def test_float32_holds_at_any_bandwidth_on_independent_data(sigma, estimator):
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 @pytest.mark.parametrize("second", ["rbf", "polynomial"])
 @pytest.mark.parametrize("first", KERNELS)
-@pytest.mark.parametrize("m", [4, 520], ids=["one tile", "several"])
+@pytest.mark.parametrize("m", [4, 520], ids=["whole", "tiles or fused"])
 def test_any_pair_of_kernels_matches_the_textbook(m, first, second, estimator):
     (make_x, x_gram), (make_y, y_gram) = KERNELS[first], KERNELS[second]
     assert_agrees(*sample(m), (make_x(), make_y()), (x_gram, y_gram), estimator, 1e-9)
@@ -139,7 +139,7 @@ def test_it_is_symmetric_and_ignores_order_and_shifts(m, seed, estimator):
     assert estimator == "unbiased" or value >= 0
 
 
-@pytest.mark.parametrize("kernel", [Linear(), Laplacian(3.0, learnable=True)])
+@pytest.mark.parametrize("kernel", [Cauchy(), Sum([Linear(), Laplacian(3.0, learnable=True)])])
 def test_no_tensor_grows_with_the_square_of_the_batch(kernel):
     sizes = []
 
@@ -149,7 +149,7 @@ def test_no_tensor_grows_with_the_square_of_the_batch(kernel):
             sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
             return result
 
-    x, y = sample(1500)
+    x, y = sample(1500, d=1)
     with Watch():
         hsic(x, y, kernel, RBF(1.0)).backward()
     assert tile_side(torch.device("cpu")) ** 2 / 2 < max(sizes) <= tile_side(torch.device("cpu")) ** 2

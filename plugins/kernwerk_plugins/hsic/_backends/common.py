@@ -9,18 +9,19 @@ The first term is the unbiased estimator's, and grows like m². The rest, the di
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError, Ranks
+from kernwerk import ClosedForm, Kernel, KernwerkError, Ranks
 from kernwerk_plugins.kernels import Delta
 from kernwerk_plugins.linalg import gaussian_factor
 
 SINGLE_RANK = Ranks()
 
+_GAUSSIAN = "squared_distance", (1.0,), 0.5, math.inf
 _NOTHING = torch.empty(0)
 # With integers this many bandwidths apart, a Gaussian is the delta kernel to 10⁻¹⁴, and has the fast paths.
 _CODE_SPACING = 8
@@ -32,6 +33,8 @@ BASE_TWO = math.sqrt(math.log2(math.e))
 _FLOAT32_NORMS = (0.3, 1500.0)
 # In bandwidths: the kernel is then below the lowest exponent.
 _WIDEST_GAP = 30
+#: Entries within this factor of 1 leave room for their products in float32.
+ENTRY_RANGE = 1e8
 #: A larger squared norm means an outlier, and a call of `close_gaps`.
 MAX_NORM = 1e6
 #: Exponentials that underflow cost twenty times more, and so do products of two tiny entries.
@@ -59,8 +62,8 @@ class GramSummary(NamedTuple):
 class BackendResult(NamedTuple):
     """The value and its gradient, both before they are divided by the estimator's normaliser."""
 
-    #: Σ K̃∘L, with K̃ the centred K.
-    total: float
+    #: Σ K̃∘L, with K̃ the centred K. It is a tensor where a GPU is not to be waited for, and is unchecked.
+    total: float | Tensor
     #: The autograd tensors that the total depends on, and its gradient in each.
     sources: list[Tensor]
     gradients: list[Tensor | None]
@@ -68,94 +71,139 @@ class BackendResult(NamedTuple):
     summaries: list[GramSummary]
 
 
-@dataclass
-class GaussianInput:
-    """k = exp(−|uᵢ − uⱼ|² / 2σ²) on the rows u of `source`."""
+class FormInput(ClosedForm):
+    """A kernel whose `forward` is never called. Its σ is a single number without a gradient."""
 
-    source: Tensor
-    sigma: float
+    def __post_init__(self) -> None:
+        """It was checked as a `ClosedForm`."""
 
     @property
     def sources(self) -> list[Tensor]:
-        return [self.source]
+        return [self.rows]
 
     @property
     def needs_gradient(self) -> bool:
-        return self.source.requires_grad and torch.is_grad_enabled()
+        return self.rows.requires_grad and torch.is_grad_enabled() and self.measure != "mismatches"
 
-    def without_tensors(self) -> "GaussianInput":
-        return GaussianInput(_NOTHING, self.sigma)
+    @property
+    def is_gaussian(self) -> bool:
+        return (self.measure, self.polynomial, self.rate, self.alpha) == _GAUSSIAN
 
-    def gram(self, rows: Tensor) -> Tensor:
-        """The whole matrix in float64, from stand-ins for `sources`."""
-        rows = close_gaps(rows.detach(), self.sigma) + (rows - rows.detach())
-        left, right = (gaussian_factor(rows, self.sigma, is_left) for is_left in (True, False))
+    @property
+    def is_shift_free(self) -> bool:
+        return self.measure != "dot" or len(self.polynomial) <= 2
+
+    def without_tensors(self) -> "FormInput":
+        return FormInput(self.measure, _NOTHING, self.sigma, self.polynomial, self.rate, self.alpha)
+
+    def matrix(self, rows: Tensor) -> Tensor:
+        """The whole matrix in float64, from a stand-in for the rows."""
+        rows = near_origin(rows.double()) if self.is_shift_free else rows.double()
+        if not self.is_gaussian:
+            return replace(self, rows=rows).gram()
+        left, right = _gaussian_factors(rows, self.sigma)
+        if torch.compiler.is_compiling() or not -2 * torch.func.debug_unwrap(right).min() < MAX_NORM:
+            rows = close_gaps(rows.detach(), self.sigma) + (rows - rows.detach())
+            left, right = _gaussian_factors(rows, self.sigma)
         exponents = (left @ right.T).masked_fill(torch.eye(len(rows), device=rows.device).bool(), 0)
         # Only rounding gives a positive exponent. A clamp at 0 would cost equal rows their curvature.
         return exponents.clamp(LOWEST_EXPONENT[torch.float64], 1).exp2()
 
 
+def _gaussian_factors(rows: Tensor, sigma: float | Tensor) -> tuple[Tensor, Tensor]:
+    right = gaussian_factor(rows, sigma)
+    return swap_ends(right), right
+
+
+def swap_ends(factor: Tensor) -> Tensor:
+    """The left `gaussian_factor`, from the right one."""
+    return torch.cat([factor[:, :-2], factor[:, -2:].flip(1)], 1)
+
+
+def gaussian_input(rows: Tensor, sigma: float | Tensor = 1.0) -> FormInput:
+    """k = exp(−|uᵢ − uⱼ|² / 2σ²) on the rows u."""
+    return FormInput("squared_distance", rows, sigma, (1.0,), 0.5)
+
+
 class KernelInput(NamedTuple):
-    """Any kernel. It works in float64, because nothing is known about how its formula cancels."""
+    """Any kernel, by its `forward`."""
 
     kernel: Kernel
     #: The rows, and then the kernel's parameters and buffers, which have these names.
     sources: list[Tensor]
     names: list[str]
 
-    @classmethod
-    def from_kernel(cls, kernel: Kernel, x: Tensor) -> "KernelInput":
-        state = float64_state(kernel)
-        return cls(kernel, [_near_origin(x) if kernel.shift_free else x.double(), *state.values()], [*state])
-
     def without_tensors(self) -> "KernelInput":
         return self._replace(sources=[_NOTHING] * len(self.sources))
 
-    def block(self, x: Tensor, z: Tensor, *state: Tensor) -> Tensor:
-        return block_with(self.kernel, dict(zip(self.names, state, strict=True)), x, z)
+    def points(self, rows: Tensor) -> Tensor:
+        return near_origin(rows) if self.kernel.shift_free else rows
 
-    def gram(self, rows: Tensor, *state: Tensor) -> Tensor:
+    def matrix(self, rows: Tensor, *state: Tensor) -> Tensor:
         """The whole matrix in float64, from stand-ins for `sources`."""
-        return self.block(rows, rows, *state).double()
+        points, wide = self.points(rows.double()), [each.double() for each in state]
+        return block_with(self.kernel, dict(zip(self.names, wide, strict=True)), points, points).double()
 
 
-Input = GaussianInput | KernelInput
+Input = FormInput | KernelInput
 
 
-def as_input(kernel: Kernel, x: Tensor, as_features: bool = False) -> Input:
-    """A Gaussian kernel gives only its bandwidth or its features, and its `forward` is never called.
+def form_of(kernel: Kernel, x: Tensor, as_features: bool = False) -> FormInput | None:
+    """The kernel's closed form, if it has one. With `as_features`, its rows are in float64 and σ is 1.
 
-    Reading a bandwidth as a number saves a copy of x, but would wait for a GPU, or break a trace.
+    Reading σ as a number saves a copy of x, but would wait for a GPU, or break a trace.
     """
+    x = x if x.dtype in (torch.float32, torch.float64) else x.double()
+    if x.is_cpu and not as_features and (bandwidth := kernel.gaussian_bandwidth()) is not None:
+        return gaussian_input(x, bandwidth)
+    form = kernel.closed_form(x)
+    if form is None:
+        is_own = type(kernel).gaussian_features is not Kernel.gaussian_features
+        features = kernel.gaussian_features(x.double()) if is_own else None
+        return None if features is None else gaussian_input(features.double())
+    rows, sigma = form.rows, form.sigma
+    if as_features or (isinstance(sigma, Tensor) and (sigma.ndim or sigma.requires_grad)):
+        rows, sigma = rows.double() / sigma, 1.0
+    sigma = float(sigma) if x.is_cpu else sigma
+    return FormInput(form.measure, rows, sigma, tuple(form.polynomial), form.rate, form.alpha)
+
+
+def torch_input(kernel: Kernel, x: Tensor, form: FormInput | None) -> Input:
+    """What the back ends in torch and Triton take: of the closed forms, they know only the Gaussian."""
+    if form is not None and form.is_gaussian:
+        return form
     if type(kernel) is Delta and x.shape[1] == 1 and not x.is_floating_point():
-        return GaussianInput(x.double() * _CODE_SPACING, 1.0)
-    if x.is_cpu and not as_features and (sigma := kernel.gaussian_bandwidth()) is not None:
-        return GaussianInput(x if x.dtype in (torch.float32, torch.float64) else x.double(), sigma)
-    features = kernel.gaussian_features(x.double())
-    return KernelInput.from_kernel(kernel, x) if features is None else GaussianInput(features.double(), 1.0)
+        return gaussian_input(x.double() * _CODE_SPACING)
+    state = real_state(kernel)
+    return KernelInput(kernel, [x if x.is_floating_point() else x.double(), *state.values()], [*state])
 
 
-def float64_state(kernel: Kernel) -> dict[str, Tensor]:
-    """Its real parameters and buffers."""
-    state = {**dict(kernel.named_parameters()), **dict(kernel.named_buffers())}
-    return {name: value.double() for name, value in state.items() if value.is_floating_point()}
+def real_state(kernel: Kernel) -> dict[str, Tensor]:
+    """Its floating-point parameters and buffers."""
+    state: Any = kernel._parameters | kernel._buffers  # Listing those of inner modules takes long.
+    if kernel._modules or len({*map(id, state.values())}) < len(state):
+        state = {**dict(kernel.named_parameters()), **dict(kernel.named_buffers())}
+    return {name: value for name, value in state.items() if value is not None and value.is_floating_point()}
 
 
 def block_with(kernel: Kernel, state: dict[str, Tensor], x: Tensor, z: Tensor) -> Tensor:
     """k(x, z), with `state` in place of the kernel's own."""
-    block = torch.func.functional_call(kernel, state, (x, z))
+    block = torch.func.functional_call(kernel, state, (x, z)) if state else kernel(x, z)
     if block.shape != (expected := (len(x), len(z))):
         raise KernwerkError(f"{type(kernel).__name__}.forward gave {tuple(block.shape)}, not {expected}.")
     return block
 
 
-def _near_origin(x: Tensor) -> Tensor:
-    """The median of a few rows, unlike a mean, ignores an outlier, and leaves a constant exactly zero."""
-    some = x.detach()[:15].double()
-    return x.double() - some.sort(0).values[len(some) // 2]
+def near_origin(x: Tensor) -> Tensor:
+    """Subtract from each column its value nearest to 0, among a few rows.
+
+    Unlike a mean, that ignores an outlier, and leaves a constant exactly zero.
+    """
+    lowest, highest = x.detach()[:: 1 + len(x) // 8].aminmax(dim=0)
+    return x - lowest.clamp_min(0).minimum(highest)
 
 
-def close_gaps(rows: Tensor, sigma: float) -> Tensor:
+def close_gaps(rows: Tensor, sigma: float | Tensor) -> Tensor:
     """Centred float64 rows with the same Gram matrix, in which no outlier is far enough to cost digits.
 
     In each column, a gap between neighbouring values shrinks to where the kernel is already zero.
@@ -163,7 +211,7 @@ def close_gaps(rows: Tensor, sigma: float) -> Tensor:
     values, order = rows.double().sort(0)
     gaps = values.diff(dim=0, prepend=values[:1])
     # The product keeps infinity from passing as a wide gap.
-    places = (gaps.clamp_max(_WIDEST_GAP * sigma) + 0 * values).cumsum(0)
+    places = ((gaps / sigma).clamp_max(_WIDEST_GAP) * sigma + 0 * values).cumsum(0)
     return torch.empty_like(places).scatter(0, order, places - places[len(places) // 2])
 
 
@@ -181,6 +229,11 @@ def float32_products_are_exact() -> bool:
 
 def not_finite_error(name: str) -> KernwerkError:
     return KernwerkError(f"HSIC found NaN or infinity in {name}. Remove or fill the missing or masked cells.")
+
+
+def check_finite(rows: Tensor, name: str) -> None:
+    if not math.isfinite(rows.detach().sum()) and not rows.isfinite().all():  # A sum is quicker.
+        raise not_finite_error(name)
 
 
 def centring_shifts(sums: Array, total: Array | float, m: int, unbiased: bool) -> Array:

@@ -28,7 +28,7 @@ def dense_hsic(inputs: Sequence[Input], unbiased: bool, sources: Sequence[Tensor
         what = f"Under torch.func, and for a second derivative, HSIC of {(m := len(sources[0])):,} rows"
         check_memory(8 * _MATRICES * m * m, sources[0].device, what, "Use fewer rows, or plain backward().")
     with nullcontext() if is_compiling else _SmoothDistances():
-        grams = x.gram(*sources[:count]), y.gram(*sources[count:])
+        grams = x.matrix(*sources[:count]), y.matrix(*sources[count:])
     return (centred(grams[0], unbiased) * centred(grams[1], unbiased)).sum()
 
 
@@ -60,7 +60,8 @@ def linear_hsic(
 ) -> list[Tensor]:
     """Σ K̃∘L̃ for these pairs of arguments: from Gram matrices, or from covariances if those are smaller."""
     m = len(rows[0])
-    shifted = [x.double() - x[0].detach().double() for x in rows]  # Makes a constant exactly zero.
+    # A constant becomes exactly zero. The mean of a narrower one is exact anyway.
+    shifted = [x - x[0].detach() if x.dtype == torch.float64 else x.double() for x in rows]
     x, y = (each - each.mean(0) for each in shifted)
     if m <= max(x.shape[1], y.shape[1]):
         grams = [centred(each @ each.T, unbiased) for each in (x, y)]

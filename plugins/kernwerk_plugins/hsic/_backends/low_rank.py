@@ -27,8 +27,8 @@ from kernwerk_plugins.hsic._backends.common import (
     centred_diagonal,
     centring_shifts,
     feature_terms,
-    float64_state,
     not_finite_error,
+    real_state,
     split_terms,
 )
 from kernwerk_plugins.linalg import NystromFeatures, cholesky_pivots, gaussian_block, gaussian_factor
@@ -72,7 +72,7 @@ class BoundKernel:
         self.kernel, self.rows, self.name = kernel, rows.detach(), name
         if rows.is_floating_point() and not all(map(math.isfinite, self.rows.aminmax())):
             raise not_finite_error(name)
-        self._state = float64_state(kernel)
+        self._state = {name: each.double() for name, each in real_state(kernel).items()}
         self.parameters = [each for each in (*kernel.parameters(), *kernel.buffers()) if each.requires_grad]
         with torch.no_grad():
             sample = self.rows[:: math.ceil(len(rows) / _SUMMARY_ROWS)].double()

@@ -16,22 +16,24 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from kernwerk import KernwerkError, Ranks
+from kernwerk import Ranks
 from kernwerk_plugins.hsic._backends.common import (
     BASE_TWO,
     LOWEST_EXPONENT,
     MAX_NORM,
     BackendResult,
-    GaussianInput,
+    FormInput,
     GramSummary,
     Input,
     KernelInput,
     centring_shifts,
+    check_finite,
     close_gaps,
     float32_products_are_exact,
-    not_finite_error,
     suits_float32,
+    swap_ends,
 )
+from kernwerk_plugins.hsic._backends.forward import ForwardKernel, backward, is_accurate, may_try_float32
 from kernwerk_plugins.linalg import gaussian_block, gaussian_factor, tile_side, upper_tiles
 
 Tiles = Sequence[tuple[slice, slice]]
@@ -40,8 +42,8 @@ Tiles = Sequence[tuple[slice, slice]]
 _MIN_TILE = 128
 # A corner of this size is enough to estimate a Gram matrix's mean.
 _SUMMARY_ROWS = 256
-# Up to this size a GPU's time goes into launches, so the first attempt may as well be the surest.
-_SMALL_BATCH = 1024
+# So many entries of a kernel's tiles are kept, and not computed again: 34 MB in float32.
+_KEPT_ENTRIES = 2**23
 
 
 class Gram(Protocol):
@@ -71,9 +73,9 @@ class GaussianGram:
     With W = weight∘tile, the gradient in uᵢ is Σⱼ Wᵢⱼ(uⱼ − uᵢ), so W times [u, 1] is all it takes.
     """
 
-    def __init__(self, side: GaussianInput, dtype: torch.dtype, has_outlier: bool) -> None:
+    def __init__(self, side: FormInput, dtype: torch.dtype, has_outlier: bool) -> None:
         self.sources, self.needs_gradient, self._sigma = side.sources, side.needs_gradient, side.sigma
-        source = side.source.detach().double()
+        source = side.rows.detach().double()
         source = close_gaps(source, side.sigma) if has_outlier else source - source.mean(0)
         #: [u, 1, −|u|²/2] for the centred and scaled rows u.
         self._rows = gaussian_factor(source.to(dtype), self._sigma)
@@ -87,8 +89,7 @@ class GaussianGram:
 
     def tile(self, rows: slice, columns: slice) -> Tensor:
         if self._block is None or self._block[0] != rows:
-            own = self._rows[rows]
-            self._block = rows, torch.cat([own[:, :-2], own[:, -2:].flip(1)], 1)
+            self._block = rows, swap_ends(self._rows[rows])
         tile = gaussian_block(self._block[1], self._rows[columns], LOWEST_EXPONENT[self._rows.dtype])
         return tile.fill_diagonal_(0) if rows == columns else tile
 
@@ -120,93 +121,85 @@ def _add_symmetric_product(sums: Tensor, basis: Tensor, tile: Tensor, rows: slic
 class RecomputedGram:
     """Any kernel, through autograd on one tile at a time."""
 
-    def __init__(self, side: KernelInput, name: str) -> None:
-        self._side, self._name, self.sources = side, name, side.sources
-        self.largest_norm = side.sources[0].new_zeros(())
-        wanted = [source.requires_grad and torch.is_grad_enabled() for source in self.sources]
-        self.needs_gradient = any(wanted)
-        self._x, *self._state = (
-            s.detach().requires_grad_(w) for s, w in zip(self.sources, wanted, strict=True)
-        )
-        self._x_gradient = torch.zeros_like(self._x) if wanted[0] else None
-        self.diagonal = self._x.new_empty(len(self._x))
+    def __init__(self, side: KernelInput, dtype: torch.dtype, name: str) -> None:
+        self._kernel = kernel = ForwardKernel(side, dtype)
+        self._name, self.sources, self.needs_gradient = name, side.sources, any(kernel.wanted)
+        self.largest_norm = kernel.points.new_ones(())
+        self.diagonal = kernel.points.new_empty(len(kernel.points))
+        self._kept: dict[tuple[int, int], Tensor] = {}
 
     def tile(self, rows: slice, columns: slice) -> Tensor:
-        tile = self._side.block(self._x[rows], self._x[columns], *self._state).to(torch.float64, copy=True)
+        points, key = self._kernel.points, (rows.start, columns.start)
+        tile = self._kept.get(key)
+        if tile is None or tile.shape != (rows.stop - rows.start, columns.stop - columns.start):
+            tile = self._kernel.block(points[rows], points[columns])
+            if (len(self._kept) + 1) * tile.numel() <= _KEPT_ENTRIES:
+                self._kept[key] = tile
         if rows != columns:
-            return tile
+            return tile.clone()
         self.diagonal[rows] = tile.diagonal()
-        return tile.fill_diagonal_(0)
+        return tile.clone().fill_diagonal_(0)
 
     def backward_tile(self, product: Tensor, rows: slice, columns: slice) -> None:
         """Do nothing. Autograd needs the weights themselves, so `gradients` does all the work."""
 
-    def _backward(self, weight: Tensor, rows: slice, columns: slice) -> None:
-        # Slices are leaves of their own: a gradient in all of x for each tile would cost m³.
-        ends = [self._x[span].detach().requires_grad_(self._x.requires_grad) for span in (rows, columns)]
-        with torch.enable_grad():
-            tile = self._side.block(*ends, *self._state)
-        if not tile.requires_grad:
-            return
-        tile.backward(weight, inputs=[leaf for leaf in (*ends, *self._state) if leaf.requires_grad])
-        for end, span in zip(ends, (rows, columns), strict=True):
-            if self._x_gradient is not None and end.grad is not None:
-                self._x_gradient[span] += end.grad
-
     def gradients(
         self, tiles: Tiles, other_gram: Gram, offset: Tensor, shift: Tensor, unbiased: bool
     ) -> list[Tensor | None]:
+        kernel, points = self._kernel, self._kernel.points
+        totals = [torch.zeros_like(each, dtype=torch.float64) for each in (points, *kernel.learned)]
+        shift = (shift + offset / 2).to(points.dtype)
         for rows, columns in tiles if self.needs_gradient else ():
-            weight = other_gram.tile(rows, columns).sub_(shift[columns]).sub_(shift[rows, None] + offset)
-            if rows != columns:
-                weight *= 2
-            elif unbiased:
+            weight = other_gram.tile(rows, columns).sub_(shift[columns]).sub_(shift[rows, None])
+            if rows == columns and unbiased:
                 weight.fill_diagonal_(0)
-            else:
+            elif rows == columns:
                 weight.diagonal().add_(other_gram.diagonal[rows])
-            self._backward(weight, rows, columns)
-        gradients = [self._x_gradient, *(leaf.grad for leaf in self._state)]
-        if not all(gradient is None or gradient.isfinite().all() for gradient in gradients):
-            raise KernwerkError(
-                f"The gradient of {type(self._side.kernel).__name__} on {self._name} is not finite. If it "
-                "takes the square root of a distance, which is 0 between equal rows, use torch.cdist instead."
-            )
-        return gradients
+            # Slices are leaves of their own: a gradient in all rows for each tile would cost m³.
+            spans = [rows] if rows == columns else [rows, columns]
+            with torch.enable_grad():
+                found = backward(*kernel.graph(*(points[span] for span in spans)), weight)
+            for span in spans if kernel.wanted[0] else ():
+                totals[0][span].add_(found.pop(0), alpha=2)
+            for total, part in zip(totals[1:], found, strict=True):
+                total.add_(part, alpha=len(spans))
+        kernel.check(totals, self._name)
+        return kernel.for_sources(totals if kernel.wanted[0] else totals[1:])
 
 
 def tiled_hsic(
     inputs: tuple[Input, Input], unbiased: bool, dtype: torch.dtype, ranks: Ranks, names: tuple[str, str]
 ) -> BackendResult:
-    """A GPU is waited for once, at the end. Only then do the rows' norms show whether to start again."""
-    is_gaussian = all(isinstance(each, GaussianInput) for each in inputs)
-    if not is_gaussian:
+    """For Gaussian kernels a GPU is waited for once, at the end, when the norms show if float32 sufficed."""
+    others = [each for each in inputs if isinstance(each, KernelInput)]
+    if others:
         _check_finite(inputs, names)  # First, or the kernel's gradient would get the blame.
-    dtype = dtype if is_gaussian and float32_products_are_exact() else torch.float64
+    is_narrow = dtype == torch.float32 and float32_products_are_exact()
+    is_narrow = is_narrow and all(may_try_float32(each) and is_accurate(each) for each in others)
+    if others and ranks.count > 1:  # Machines may round differently, and must make the same attempts.
+        is_narrow = ranks.first(is_narrow)
 
     def attempt(dtype: torch.dtype, has_outlier: bool) -> tuple[BackendResult, list[float]]:
         x, y = (
             GaussianGram(each, dtype, has_outlier)
-            if isinstance(each, GaussianInput)
-            else RecomputedGram(each, name)
+            if isinstance(each, FormInput)
+            else RecomputedGram(each, dtype, name)
             for each, name in zip(inputs, names, strict=True)
         )
         return _sum_tiles(x, y, unbiased, ranks)
 
-    rows = inputs[0].sources[0]
-    is_careful = not rows.is_cpu and len(rows) <= _SMALL_BATCH
-    result, norms = attempt(torch.float64 if is_careful else dtype, is_careful)
+    result, norms = attempt(torch.float32 if is_narrow else torch.float64, False)
     if not all(map(math.isfinite, norms)):
         _check_finite(inputs, names)
     has_outlier = not all(norm < MAX_NORM for norm in norms)
-    if is_careful or (not has_outlier and (dtype == torch.float64 or all(map(suits_float32, norms)))):
+    if not has_outlier and (not is_narrow or all(map(suits_float32, norms))):
         return result
     return attempt(torch.float64, has_outlier)[0]
 
 
 def _check_finite(inputs: tuple[Input, Input], names: tuple[str, str]) -> None:
     for each, name in zip(inputs, names, strict=True):
-        if not each.sources[0].isfinite().all():
-            raise not_finite_error(name)
+        check_finite(each.sources[0], name)
 
 
 def _shared_tile_side(m: int, device: torch.device, ranks: Ranks) -> int:

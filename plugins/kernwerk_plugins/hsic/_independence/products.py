@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kernwerk_plugins.hsic._backends.common import gaussian_input
 from kernwerk_plugins.hsic._backends.low_rank import BoundKernel
 from kernwerk_plugins.linalg import tile_side, upper_tiles
 
@@ -105,12 +106,13 @@ class _Fused:
     """Gaussian kernels on the CPU."""
 
     def __init__(self, points: Sequence[Tensor], factors: Sequence[float], dtype: type) -> None:
+        from kernwerk_plugins.hsic._backends.cpu.packing import pack, pack_pair
         from kernwerk_plugins.hsic._backends.cpu.products import offsets_of, sums_and_products
-        from kernwerk_plugins.hsic._backends.cpu.tiles import pack, pack_pair
 
         self._pack, self._sweep = pack, sums_and_products
-        self._y_points, self._widest, self._count = points[1].numpy(), factors[0], len(factors)
-        self._x, self._y = pack_pair([p.numpy() for p in points], [factors[0]] * 2, dtype, ("x", "y"))
+        self._y_points, self._widest, self._count = points[1], factors[0], len(factors)
+        x, y = (gaussian_input(each, self._widest) for each in points)
+        self._x, self._y = pack_pair(x, y, dtype, ("x", "y"))
         self._offsets = offsets_of(self._x, self._y, self._count)
 
     def with_sums(self, pairs: Pairs) -> tuple[Tensor, Tensor, Tensor]:
@@ -120,7 +122,7 @@ class _Fused:
         return sums, 1 - torch.from_numpy(self._offsets).double().view(-1, 1).expand_as(sums), products
 
     def reordered(self, pairs: Pairs, order: Tensor) -> Tensor:
-        y = self._pack(self._y_points[order.numpy()], self._widest, self._y.rows.dtype.type, "y")
+        y = self._pack(gaussian_input(self._y_points[order], self._widest), self._y.rows.dtype.type, "y")
         return torch.from_numpy(self._sweep(self._x, y, self._offsets, np.array(pairs), False)[1])
 
 

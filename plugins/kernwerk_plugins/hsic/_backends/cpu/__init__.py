@@ -1,1 +1,1 @@
-"""The fused back end for Gaussian kernels on the CPU. Numba is imported only by the modules in here."""
+"""The fused back end for closed forms on the CPU. Numba is imported only by the modules in here."""

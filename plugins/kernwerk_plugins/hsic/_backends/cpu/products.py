@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernwerk_plugins.hsic._backends.common import POWERS, SINGLE_RANK
+from kernwerk_plugins.hsic._backends.cpu.packing import Packed
 from kernwerk_plugins.hsic._backends.cpu.simd import (
     at,
     at_least,
@@ -27,13 +28,12 @@ from kernwerk_plugins.hsic._backends.cpu.simd import (
 from kernwerk_plugins.hsic._backends.cpu.tiles import (
     ENTRY_COST,
     HEIGHT,
-    Packed,
     Schedule,
     Span,
     add_sums,
     clear_edges,
     dot,
-    fill_gram,
+    fill_gaussian,
     flush,
     release,
     run,
@@ -107,9 +107,8 @@ def _add_tile(
     for row in range(top, min(top + strips.shape[2], x.m) if left < x.m else top, HEIGHT):
         span = span_of(strips[0], row, left, x.m)
         for side in range(2):
-            fill_gram(
-                strips[side * count], span, y if side else x, np.float64(offsets[side, 0]) * (count == 1)
-            )
+            strip, offset = strips[side * count], np.float64(offsets[side, 0]) * (count == 1)
+            fill_gaussian(strip, strip, span, y if side else x, offset)
             if count > 1:
                 _fill_powers(
                     strips[3 * side], strips[3 * side + 1], strips[3 * side + 2], span, offsets[side]

@@ -84,9 +84,14 @@ def compiled(function: Callable[..., Any]) -> Any:
     return cache_on_disk(numba.njit(function, nogil=True, error_model="numpy"))
 
 
-def helper(function: Callable[..., Any]) -> Any:
+def helper(function: Callable[..., Any], **options: bool) -> Any:
     """Compile a function that only compiled code calls. It allocates nothing, so it counts no references."""
-    return register_jitable(_nrt=False, error_model="numpy", no_cfunc_wrapper=True)(function)
+    return register_jitable(_nrt=False, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """A helper that is copied into its callers, so that branches on their constants cost nothing."""
+    return helper(function, forceinline=True)
 
 
 class Vector(types.Type):
@@ -177,12 +182,16 @@ def total(_: Any, vector: Any) -> Any:
     return _instruction(vector.dtype, (vector,), emit)
 
 
-def _fma(builder: Any, *operands: Any) -> Any:
+def _call(builder: Any, name: str, *operands: Any) -> Any:
+    """One of LLVM's functions on vectors."""
     kind = operands[0].type
-    name = f"llvm.fmuladd.v{kind.count}{kind.element.intrinsic_name}"
-    return builder.call(
-        cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind] * 3), name), operands
-    )
+    name = f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}"
+    signature = ir.FunctionType(kind, [kind] * len(operands))
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
+
+
+def _fma(builder: Any, *operands: Any) -> Any:
+    return _call(builder, "fmuladd", *operands)
 
 
 @intrinsic
@@ -191,24 +200,44 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     return _instruction(a, (a, b, c), lambda _, builder, *operands: _fma(builder, *operands))
 
 
-@intrinsic
-def _negative(_: Any, vector: Any) -> Any:
-    return _instruction(vector, (vector,), lambda _, builder, value: builder.fneg(value))
+def _unary(emit: Callable[[Any, Any], Any]) -> Any:
+    """A function of a vector, from `emit(builder, value)`."""
+    return intrinsic(lambda _, a: _instruction(a, (a,), lambda _, builder, value: emit(builder, value)))
 
 
-overload(operator.neg)(lambda a: (lambda a: _negative(a)) if isinstance(a, Vector) else None)
+def _binary(emit: Callable[[Any, Any, Any], Any]) -> Any:
+    """A function of a vector and a vector or a number, from `emit(builder, left, right)`."""
+
+    @intrinsic
+    def apply(_: Any, vector: Any, other: Any) -> Any:
+        def broadcast(context: Any, builder: Any, left: Any, right: Any) -> Any:
+            return emit(builder, left, _broadcast(context, builder, vector, other, right))
+
+        return _instruction(vector, (vector, other), broadcast)
+
+    return apply
 
 
 def _at_least(builder: Any, vector: Any, bound: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", vector, bound), vector, bound)
 
 
-@intrinsic
-def at_least(_: Any, vector: Any, bound: Any) -> Any:
-    def emit(context: Any, builder: Any, value: Any, number: Any) -> Any:
-        return _at_least(builder, value, _broadcast(context, builder, vector, bound, number))
+def _at_most(builder: Any, vector: Any, bound: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", vector, bound), vector, bound)
 
-    return _instruction(vector, (vector, bound), emit)
+
+def _differs(builder: Any, left: Any, right: Any) -> Any:
+    ones = left.type([1.0] * left.type.count)
+    return builder.select(builder.fcmp_ordered("!=", left, right), ones, left.type(None))
+
+
+at_least, at_most, differs = _binary(_at_least), _binary(_at_most), _binary(_differs)
+absolute = _unary(lambda builder, a: _call(builder, "fabs", a))
+sqrt = _unary(lambda builder, a: _call(builder, "sqrt", a))
+sign = _unary(lambda builder, a: _call(builder, "copysign", _differs(builder, a, a.type(None)), a))
+_negative = _unary(lambda builder, a: builder.fneg(a))
+
+overload(operator.neg)(lambda a: (lambda a: _negative(a)) if isinstance(a, Vector) else None)
 
 
 @intrinsic
@@ -223,7 +252,7 @@ def exp2(_: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, x: Any) -> Any:
         x = _at_least(builder, x, constant(lowest))
         if vector.dtype.bitwidth == 64:  # Only float64 gets wild rows, whose exponents round to anything.
-            x = builder.select(builder.fcmp_ordered("<", x, constant(0.0)), x, constant(0.0))
+            x = _at_most(builder, x, constant(0.0))
         # Adding this rounds to a whole number, which then stands in the lowest bits.
         shifter = constant(1.5 * 2**mantissa)
         shifted = builder.fadd(x, shifter)
@@ -245,17 +274,31 @@ def exp2(_: Any, vector: Any) -> Any:
     return _instruction(vector, (vector,), emit)
 
 
+@intrinsic
+def log2(_: Any, vector: Any) -> Any:
+    """For x ≥ 1: the exponent's bits, plus the series of artanh for the rest, which is from √½ to √2."""
+    mantissa, terms, _ = _FORMATS[vector.dtype.bitwidth]
+    integers = ir.VectorType(ir.IntType(vector.dtype.bitwidth), vector.lanes)
+
+    def constant(value: float) -> Any:
+        return vector.llvm([value] * vector.lanes)
+
+    def emit(context: Any, builder: Any, x: Any) -> Any:
+        bits, places = builder.bitcast(x, integers), integers([mantissa] * vector.lanes)
+        power = builder.ashr(builder.sub(bits, builder.bitcast(constant(0.5**0.5), integers)), places)
+        rest = builder.bitcast(builder.sub(bits, builder.shl(power, places)), vector.llvm)
+        z = builder.fdiv(builder.fsub(rest, constant(1.0)), builder.fadd(rest, constant(1.0)))
+        square, series = builder.fmul(z, z), constant(0.0)
+        for n in range(2 * terms - 1, 0, -2):
+            series = _fma(builder, series, square, constant(2 / n / math.log(2)))
+        return _fma(builder, series, z, builder.sitofp(power, vector.llvm))
+
+    return _instruction(vector, (vector,), emit)
+
+
 def _define(instruction: str, *operators: Any) -> None:
-    """A vector with a vector or a number. A product and a sum may be contracted to one instruction."""
-
-    @intrinsic
-    def apply(_: Any, vector: Any, other: Any) -> Any:
-        def emit(context: Any, builder: Any, left: Any, right: Any) -> Any:
-            right = _broadcast(context, builder, vector, other, right)
-            return getattr(builder, instruction)(left, right, flags=["contract"])
-
-        return _instruction(vector, (vector, other), emit)
-
+    """A product and a sum may be contracted to one instruction."""
+    apply = _binary(lambda builder, *operands: getattr(builder, instruction)(*operands, flags=["contract"]))
     for each in operators:
         overload(each)(lambda a, b: (lambda a, b: apply(a, b)) if isinstance(a, Vector) else None)
 
@@ -263,6 +306,7 @@ def _define(instruction: str, *operators: Any) -> None:
 _define("fadd", operator.add, operator.iadd)
 _define("fsub", operator.sub, operator.isub)
 _define("fmul", operator.mul, operator.imul)
+_define("fdiv", operator.truediv, operator.itruediv)
 
 
 def _counter(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:

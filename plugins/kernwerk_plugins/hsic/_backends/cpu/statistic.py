@@ -1,4 +1,4 @@
-"""HSIC and its gradient for two Gaussian kernels, without any array beyond a strip.
+"""HSIC and its gradient for two kernels in closed form, without any array beyond a strip.
 
 The formulas are those of the tiled back end. With x the wider argument, there are up to three passes, and
 only the second evaluates x's kernel:
@@ -8,36 +8,38 @@ only the second evaluates x's kernel:
 3. For a gradient in y: the part of K's shifts.
 """
 
+import math
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from kernwerk import Ranks
 from kernwerk_plugins.hsic._backends.common import (
-    BASE_TWO,
     SINGLE_RANK,
     BackendResult,
-    GaussianInput,
+    FormInput,
     GramSummary,
     centring_shifts,
 )
+from kernwerk_plugins.hsic._backends.cpu.packing import DOT, Packed, pack_pair
 from kernwerk_plugins.hsic._backends.cpu.simd import compiled, helper
 from kernwerk_plugins.hsic._backends.cpu.tiles import (
     ENTRY_COST,
     HEIGHT,
-    Packed,
     Schedule,
     add_gradient,
     add_sums,
+    diagonal,
     dot,
     fill_gram,
-    fill_weights,
     flush,
-    pack_pair,
     release,
     run,
     span_of,
     take,
+    weigh,
 )
 
 # With fewer rows, the ranks' exchanges would cost more than the work that they share.
@@ -45,17 +47,15 @@ _MIN_ROWS_TO_DIVIDE = 1024
 
 
 def numba_hsic(
-    inputs: tuple[GaussianInput, GaussianInput],
+    inputs: tuple[FormInput, FormInput],
     unbiased: bool,
     dtype: torch.dtype,
     ranks: Ranks,
     names: tuple[str, str],
 ) -> BackendResult:
     """On a small batch, a call of NumPy costs as much as a pass, so there are as few as possible."""
-    arrays = [inputs[0].source.detach().numpy(), inputs[1].source.detach().numpy()]
-    precision = np.float32 if dtype == torch.float32 else np.float64
-    sides = pack_pair(arrays, [inputs[0].sigma, inputs[1].sigma], precision, names)
-    a, b = (0, 1) if arrays[0].shape[1] >= arrays[1].shape[1] else (1, 0)
+    sides = pack_pair(*inputs, np.float32 if dtype == torch.float32 else np.float64, names)
+    a, b = (0, 1) if sides[0].rows.shape[1] >= sides[1].rows.shape[1] else (1, 0)
     x, y = sides[a], sides[b]
     m, (padded, x_width), y_width = x.m, x.rows.shape, y.rows.shape[1]
     ranks = ranks if m >= _MIN_ROWS_TO_DIVIDE else SINGLE_RANK
@@ -66,21 +66,22 @@ def numba_hsic(
 
     if len(x_gradient):
         run(_sweep, (x, y, shifts, own := np.zeros((1, padded)), nothing, nothing), m, y_cost, ranks)
-        _fill_shifts(shifts, 1, _all_reduce(own, ranks), 0, m, y.offset, unbiased)
+        _fill_shifts(shifts[1], y, _all_reduce(own, ranks)[0], unbiased)
     cost = y_cost + ENTRY_COST + x_width + 3 * len(x_gradient)
     run(_sweep, (x, y, shifts, sums, x_gradient, y_gradient), m, cost, ranks)
-    total, x_mean, y_mean = _conclude(_all_reduce(sums, ranks), shifts, m, x.offset, y.offset, unbiased)
+    total, *statistics = _conclude(_all_reduce(sums, ranks), shifts, x, y, unbiased)
     if len(y_gradient):
         run(_sweep, (x, y, shifts, nothing, nothing, y_gradient), m, y_cost, ranks)
 
     gradients: list[Tensor | None] = [None, None]
-    for index, gradient in ((a, x_gradient), (b, y_gradient)):
+    for index, other, gradient in ((a, 1, x_gradient), (b, 0, y_gradient)):
         if len(gradient):
-            scaled = np.empty(arrays[index].shape, arrays[index].dtype)
-            _transpose(_all_reduce(gradient, ranks), 2 / (inputs[index].sigma * BASE_TWO), scaled)
-            gradients[index] = torch.from_numpy(scaled)
-    summaries = GramSummary(m, x_mean, x_mean), GramSummary(m, y_mean, y_mean)
-    return BackendResult(total, [inputs[0].source, inputs[1].source], gradients, [summaries[a], summaries[b]])
+            finished = np.empty((m, len(gradient)), x.rows.dtype)
+            sides_and_shifts = sides[index], sides[1 - index], shifts[other]
+            _finish_gradient(finished, _all_reduce(gradient, ranks), *sides_and_shifts, unbiased)
+            gradients[index] = torch.from_numpy(finished)
+    summaries = [GramSummary(m, *statistics[a]), GramSummary(m, *statistics[b])]
+    return BackendResult(total, [inputs[0].rows, inputs[1].rows], gradients, summaries)
 
 
 def _all_reduce(sums: np.ndarray, ranks: Ranks) -> np.ndarray:
@@ -88,41 +89,48 @@ def _all_reduce(sums: np.ndarray, ranks: Ranks) -> np.ndarray:
 
 
 @compiled
-def _transpose(sums: np.ndarray, factor: float, out: np.ndarray) -> None:
-    for i in range(out.shape[0]):
-        for c in range(out.shape[1]):
-            out[i, c] = sums[c, i] * factor
+def _finish_gradient(
+    out: np.ndarray, sums: np.ndarray, side: Packed, other: Packed, shifts: np.ndarray, unbiased: bool
+) -> None:
+    """Add the diagonal's part, scale and transpose. `shifts` are the other side's."""
+    for i in range(side.m):
+        weight = 0.0
+        if side.measure == DOT and not unbiased:
+            weight = diagonal(side, i)[1] * (diagonal(other, i)[0] - 2 * shifts[i])
+        for c in range(len(sums)):
+            out[i, c] = (sums[c, i] + weight * side.rows[i, c]) * side.gradient_factor
 
 
 _shift = helper(centring_shifts)
 
 
 @compiled
-def _fill_shifts(
-    shifts: np.ndarray, into: int, sums: np.ndarray, which: int, m: int, offset: float, unbiased: bool
-) -> tuple[float, float, float]:
-    """Set one side's shifts from its row sums. Returns their total, Σ shifts, and Σ shifts∘`sums[0]`."""
-    diagonal, total, plain, weighted = 0.0 if unbiased else 1 - offset, 0.0, 0.0, 0.0
+def _fill_shifts(shifts: np.ndarray, side: Packed, sums: np.ndarray, unbiased: bool) -> tuple[float, ...]:
+    """Set a side's shifts, and add to its row sums the diagonal, if that counts. Returns its summary."""
+    m, off_diagonal, total, least, most = side.m, 0.0, 0.0, math.inf, -math.inf
     for i in range(m):
-        total += sums[which, i]
+        entry = diagonal(side, i)[0]
+        off_diagonal, least, most = off_diagonal + sums[i], min(least, entry), max(most, entry)
+        sums[i] += 0.0 if unbiased else entry
+        total += sums[i]
     for i in range(m):
-        shifts[into, i] = shift = _shift(sums[which, i] + diagonal, total + m * diagonal, m, unbiased)
-        plain, weighted = plain + shift, weighted + shift * sums[0, i]
-    return total, plain, weighted
+        shifts[i] = _shift(sums[i], total, m, unbiased)
+    mean = side.offset + off_diagonal / (m * (m - 1))
+    # The mean of dot products says nothing of their size.
+    return mean, math.inf if side.measure == DOT else abs(mean), side.offset + least, side.offset + most
 
 
 @compiled
-def _conclude(
-    sums: np.ndarray, shifts: np.ndarray, m: int, x_offset: float, y_offset: float, unbiased: bool
-) -> tuple[float, float, float]:
-    """Set K's shifts. Returns Σ K̃∘L, and the mean entries of K and L off the diagonal."""
-    k_total, plain, weighted = _fill_shifts(shifts, 0, sums, 1, m, x_offset, unbiased)
-    l_total = products = 0.0
-    for i in range(m):
-        l_total, products = l_total + sums[0, i], products + sums[2, i]
-    diagonal = 0.0 if unbiased else (1 - y_offset) * (m * (1 - x_offset) - 2 * plain)
-    pairs = m * (m - 1)
-    return products - 2 * weighted + diagonal, x_offset + k_total / pairs, y_offset + l_total / pairs
+def _conclude(sums: np.ndarray, shifts: np.ndarray, x: Packed, y: Packed, unbiased: bool) -> tuple[Any, ...]:
+    """Set both sides' shifts. Returns Σ K̃∘L, and the summaries of K and L."""
+    summaries = _fill_shifts(shifts[0], x, sums[1], unbiased), _fill_shifts(shifts[1], y, sums[0], unbiased)
+    k_total = total = 0.0
+    for i in range(x.m):
+        k_total += sums[1, i]
+    for i in range(x.m):  # The stored shifts are too coarse for this.
+        total += sums[2, i] - 2 * _shift(sums[1, i], k_total, x.m, unbiased) * sums[0, i]
+        total += 0.0 if unbiased else diagonal(x, i)[0] * diagonal(y, i)[0]
+    return total, summaries[0], summaries[1]
 
 
 @compiled
@@ -141,11 +149,8 @@ def _sweep(
     three, K counts as 0. A gradient is (d, padded rows).
     """
     m, tile, dtype = x.m, schedule.tile, shifts.dtype
-    k, other, weights = (
-        np.zeros((HEIGHT, tile), dtype),
-        np.zeros((HEIGHT, tile), dtype),
-        np.zeros((HEIGHT, tile), dtype),
-    )
+    k, k_slopes = np.zeros((HEIGHT, tile), dtype), np.zeros((HEIGHT, tile), dtype)
+    other, other_slopes = np.zeros((HEIGHT, tile), dtype), np.zeros((HEIGHT, tile), dtype)
     pending = np.zeros((len(sums), tile), dtype)
     x_pending, y_pending = np.zeros((len(x_gradient), tile), dtype), np.zeros((len(y_gradient), tile), dtype)
     for _ in range(schedule.tiles_in_a_call):
@@ -154,18 +159,18 @@ def _sweep(
             return
         for row in range(top, min(top + tile, m) if left < m else top, HEIGHT):
             span = span_of(k, row, left, m)
-            fill_gram(other, span, y, y.offset)
+            fill_gram(other, other_slopes, span, y, len(y_gradient) > 0)
             if len(sums) > 1:
-                fill_gram(k, span, x, x.offset)
+                fill_gram(k, k_slopes, span, x, len(x_gradient) > 0)
                 sums[2, row] += dot(k, other, span)
             for which in range(min(len(sums), 2)):
                 add_sums(k if which else other, span, sums, pending, which)
             if len(x_gradient):
-                fill_weights(weights, span, other, shifts[1], k, x.offset)
-                add_gradient(weights, span, x, x_gradient, x_pending)
+                weigh(k_slopes, span, other, shifts[1])
+                add_gradient(k_slopes, span, x, x_gradient, x_pending)
             if len(y_gradient):
-                fill_weights(weights, span, k, shifts[0], other, y.offset)
-                add_gradient(weights, span, y, y_gradient, y_pending)
+                weigh(other_slopes, span, k, shifts[0])
+                add_gradient(other_slopes, span, y, y_gradient, y_pending)
         flush(sums, pending, left, m)
         flush(x_gradient, x_pending, left, m)
         flush(y_gradient, y_pending, left, m)

@@ -1,4 +1,4 @@
-"""How the CPU kernels pack the rows, work through a tile in strips, and share the tiles among threads.
+"""How the CPU kernels work through a tile in strips, and share the tiles among threads.
 
 A strip is an array of (6, the tile's side), of which the columns in `Span` are in use. Only entries above the
 matrix's diagonal count, and each stands for its mirror image too; the others are zero. A sum goes to its row
@@ -10,6 +10,7 @@ one writer at a time, and gets its terms in a fixed order. Ranks divide the roun
 """
 
 import ctypes
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -21,36 +22,44 @@ import numpy as np
 import torch
 
 from kernwerk import Ranks
-from kernwerk_plugins.hsic._backends.common import (
-    BASE_TWO,
-    MAX_NORM,
-    close_gaps,
-    not_finite_error,
-    suits_float32,
+from kernwerk_plugins.hsic._backends.cpu.packing import (
+    DISTANCE,
+    DOT,
+    GAUSSIAN,
+    L1_DISTANCE,
+    MISMATCHES,
+    PADDING,
+    SQUARED_DISTANCE,
+    Packed,
 )
 from kernwerk_plugins.hsic._backends.cpu.simd import (
-    VECTOR_BYTES,
+    absolute,
     at,
+    at_least,
+    at_most,
     atomic_advance,
     atomic_read,
-    compiled,
+    differs,
     exp2,
     fma,
     helper,
+    inlined,
     lanes,
     load,
+    log2,
+    sign,
+    sqrt,
     store,
     total,
     zero,
 )
 
-#: Rows are padded to a multiple of this, which a strip's height and every vector's lanes divide.
-PADDING = 96
-# The median of so many entries is close enough to a Gram matrix's typical one.
-_SAMPLED_ENTRIES = 15
-
 #: Six vectors of sums and their operands fill the sixteen registers of AVX2.
 HEIGHT = 6
+# Beyond this exponent a kernel has vanished, and its polynomial must not outgrow the least exponential.
+_LARGEST_DECAY = 400.0
+# The slope in a distance is divided by it. Between equal rows that meets a difference of 0.
+_LEAST_DISTANCE = 1e-18
 
 # Work is counted in multiply-adds, of which a core does about 40,000 in a microsecond. These are the measured
 # cost of starting a thread's share, and 50 ms, after which a thread lets Python see an interrupt.
@@ -60,95 +69,6 @@ ENTRY_COST = 24
 # A thread that waits longer than this for a block gives way, as the block's writer may have no core.
 _SPINS = 200_000
 _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-
-
-class Packed(NamedTuple):
-    """Rows u for which the kernel is 2^(−|uᵢ − uⱼ|²/2)."""
-
-    #: (padded rows, d).
-    rows: np.ndarray
-    #: The same, as (padded rows / lanes, d, lanes).
-    panels: np.ndarray
-    #: −|u|²/2 for each row.
-    halves: np.ndarray
-    m: int
-    #: A typical entry. Subtracting it leaves HSIC unchanged, and avoids most of the cancellation.
-    offset: float
-
-
-def pack(source: np.ndarray, sigma: float, dtype: type, name: str) -> Packed:
-    """Pack in `dtype`, or in float64 if float32 is too coarse for these rows."""
-    source, scale = np.ascontiguousarray(source), BASE_TWO / sigma
-    # NumPy allocates, as it asks for huge pages. There is room for the padding, and for aligning the start.
-    size = (len(source) + PADDING) * (2 * source.shape[1] + 1) + VECTOR_BYTES
-    *parts, largest = _pack(source, scale, np.empty(size, dtype))
-    if not largest < MAX_NORM:
-        if not np.isfinite(source).all():
-            raise not_finite_error(name)
-        *parts, _ = _pack(
-            close_gaps(torch.from_numpy(source), sigma).contiguous().numpy(), scale, np.empty(size)
-        )
-    elif dtype is np.float32 and not suits_float32(largest):
-        return pack(source, sigma, np.float64, name)
-    return Packed(*parts)
-
-
-def pack_pair(
-    sources: list[np.ndarray], sigmas: list[float], dtype: type, names: tuple[str, str]
-) -> tuple[Packed, Packed]:
-    """If either needs float64, both do. The second is usually the narrower, and cheaper to pack twice."""
-    y = pack(sources[1], sigmas[1], dtype, names[1])
-    x = pack(sources[0], sigmas[0], y.rows.dtype.type, names[0])
-    return x, y if x.rows.dtype == y.rows.dtype else pack(sources[1], sigmas[1], np.float64, names[1])
-
-
-@compiled
-def _pack(source: np.ndarray, scale: float, memory: np.ndarray) -> tuple[Any, ...]:
-    """The fields of `Packed` within `memory`, and the largest squared norm, which is NaN if any is."""
-    (m, d), step, largest = source.shape, lanes(memory), 0.0
-    padded = m + -m % PADDING
-    centre, norms = np.empty(d), np.empty(step)
-    start, size = -np.int64(memory.ctypes.data) % VECTOR_BYTES // memory.itemsize, padded * d
-    rows = memory[start : start + size].reshape(padded, d)
-    panels = memory[start + size : start + 2 * size].reshape(padded // step, d, step)
-    halves = memory[start + 2 * size :]
-    for c in range(d):
-        centre[c] = 0
-    for i in range(m):
-        for c in range(d):
-            centre[c] += source[i, c] * (1 / m)
-    for panel in range(len(panels)):
-        top = panel * step
-        for lane in range(step):
-            norms[lane] = 0
-            for c in range(d):
-                rows[top + lane, c] = (source[top + lane, c] - centre[c]) * scale if top + lane < m else 0
-        for c in range(d):
-            for lane in range(step):
-                panels[panel, c, lane] = value = rows[top + lane, c]
-                norms[lane] += np.float64(value) * value
-        for lane in range(step):
-            if norms[lane] > largest or norms[lane] != norms[lane]:
-                largest = norms[lane]
-            halves[top + lane] = norms[lane] / -2
-    return rows, panels, halves, m, _typical_entry(rows, m, np.empty(_SAMPLED_ENTRIES)), largest
-
-
-@helper
-def _typical_entry(rows: np.ndarray, m: int, sample: np.ndarray) -> float:
-    """The median of a few entries, rounded so that either type holds it exactly."""
-    for number in range(len(sample)):
-        i = number * m // len(sample)
-        j, distance = (i + 1 + number * 7919 % (m - 1)) % m, 0.0
-        for c in range(rows.shape[1]):
-            difference = np.float64(rows[i, c] - rows[j, c])
-            distance += difference * difference
-        place = number
-        while place and sample[place - 1] > distance:
-            sample[place] = sample[place - 1]
-            place -= 1
-        sample[place] = distance
-    return np.float64(np.float32(2.0 ** (sample[len(sample) // 2] / -2)))
 
 
 class Span(NamedTuple):
@@ -169,33 +89,102 @@ def span_of(strip: np.ndarray, top: int, left: int, m: int) -> Span:
 
 
 @helper
-def fill_gram(strip: np.ndarray, span: Span, side: Packed, offset: float) -> None:
-    """The Gram matrix, 2^(u·v − |u|²/2 − |v|²/2), minus `offset`."""
-    rows, panels, halves = side.rows, side.panels, side.halves
+def fill_gram(strip: np.ndarray, slopes: np.ndarray, span: Span, side: Packed, has_slopes: bool) -> None:
+    """The Gram matrix minus its offset, and its slopes in the measure, as `add_gradient` needs them."""
+    if side.measure == GAUSSIAN:
+        return fill_gaussian(strip, slopes, span, side, side.offset)
+    # Each call is a copy of the loop, with its own instructions for a column.
+    if side.measure == DOT:
+        _sum_columns(strip, span, side, np.int64(DOT))
+    elif side.measure == L1_DISTANCE:
+        _sum_columns(strip, span, side, np.int64(L1_DISTANCE))
+    elif side.measure == MISMATCHES:
+        _sum_columns(strip, span, side, np.int64(MISMATCHES))
+    else:
+        _sum_columns(strip, span, side, np.int64(SQUARED_DISTANCE))
+    _apply_formula(strip, slopes, span, side, has_slopes)
+    return clear_edges(strip, span)
+
+
+@helper
+def fill_gaussian(strip: np.ndarray, plain: np.ndarray, span: Span, side: Packed, offset: float) -> None:
+    """2^(u·v − |u|²/2 − |v|²/2) into `plain`, and then that minus `offset` into `strip`."""
+    _sum_columns(strip, span, side, np.int64(DOT))
+    halves, width = side.halves, strip.shape[1]
+    for r in range(HEIGHT):
+        half = at(halves, span.top + r)
+        for j in range(span.start, span.stop, lanes(strip)):
+            entry = exp2(load(strip, r * width + j) + load(halves, span.left + j) + half)
+            store(plain, r * width + j, entry)
+            store(strip, r * width + j, entry - offset)
+    clear_edges(strip, span)
+
+
+@inlined
+def _sum_columns(strip: np.ndarray, span: Span, side: Packed, measure: int) -> None:
+    rows, panels = side.rows, side.panels
     d, width = rows.shape[1], strip.shape[1]
     first = span.top * d
     for j in range(span.start, span.stop, lanes(strip)):
         a0 = a1 = a2 = a3 = a4 = a5 = zero(strip)
         for c in range(d):
             column = load(panels, (span.left + j) * d + c * lanes(strip))
-            a0 += column * at(rows, first + c)
-            a1 += column * at(rows, first + d + c)
-            a2 += column * at(rows, first + 2 * d + c)
-            a3 += column * at(rows, first + 3 * d + c)
-            a4 += column * at(rows, first + 4 * d + c)
-            a5 += column * at(rows, first + 5 * d + c)
-        half = load(halves, span.left + j)
-        store(strip, j, a0 + half)
-        store(strip, j + width, a1 + half)
-        store(strip, j + 2 * width, a2 + half)
-        store(strip, j + 3 * width, a3 + half)
-        store(strip, j + 4 * width, a4 + half)
-        store(strip, j + 5 * width, a5 + half)
-    for r in range(HEIGHT):
-        half = at(halves, span.top + r)
-        for j in range(r * width + span.start, r * width + span.stop, lanes(strip)):
-            store(strip, j, exp2(load(strip, j) + half) - offset)
-    clear_edges(strip, span)
+            a0 = _add_column(a0, column, at(rows, first + c), measure)
+            a1 = _add_column(a1, column, at(rows, first + d + c), measure)
+            a2 = _add_column(a2, column, at(rows, first + 2 * d + c), measure)
+            a3 = _add_column(a3, column, at(rows, first + 3 * d + c), measure)
+            a4 = _add_column(a4, column, at(rows, first + 4 * d + c), measure)
+            a5 = _add_column(a5, column, at(rows, first + 5 * d + c), measure)
+        store(strip, j, a0)
+        store(strip, j + width, a1)
+        store(strip, j + 2 * width, a2)
+        store(strip, j + 3 * width, a3)
+        store(strip, j + 4 * width, a4)
+        store(strip, j + 5 * width, a5)
+
+
+@inlined
+def _add_column(sums: Any, u: Any, v: Any, measure: int) -> Any:
+    if measure == DOT:
+        return fma(u, v, sums)
+    if measure == MISMATCHES:
+        return sums + differs(u, v)
+    difference = u - v
+    return sums + absolute(difference) if measure == L1_DISTANCE else fma(difference, difference, sums)
+
+
+@helper
+def _apply_formula(strip: np.ndarray, slopes: np.ndarray, span: Span, side: Packed, has_slopes: bool) -> None:
+    """From the sums over the columns to the entries, by `ClosedForm.profile` and its derivative."""
+    formula, width, is_root = side.formula, strip.shape[1], side.measure == DISTANCE
+    rate, alpha, highest, nothing = formula[0], formula[1], formula[2], zero(strip)
+    bound = _LARGEST_DECAY / rate if alpha == math.inf else math.inf
+    for start in range(0, HEIGHT * width, width):
+        for j in range(start + span.start, start + span.stop, lanes(strip)):
+            measured = sqrt(load(strip, j)) if is_root else load(strip, j)
+            t, value, slope = at_most(measured, bound), nothing + highest, nothing
+            for n in range(3, len(formula)):
+                value, slope = value * t + formula[n], fma(slope, t, value)
+            if rate:
+                if alpha == math.inf:
+                    exponent, slope = t * (-rate / math.log(2)), slope - value * rate
+                else:
+                    base = t * (rate / alpha) + 1.0
+                    exponent, slope = log2(base) * -alpha, slope - value * rate / base
+                decay = exp2(exponent)
+                value, slope = value * decay, slope * decay
+            store(strip, j, value - side.offset)
+            if has_slopes:
+                store(slopes, j, slope / at_least(measured, _LEAST_DISTANCE) if is_root else slope)
+
+
+@helper
+def diagonal(side: Packed, row: int) -> tuple[float, float]:
+    """A row's entry on the diagonal minus the offset, and its slope, which only a dot product has."""
+    t, value, slope = -2.0 * side.halves[row] if side.measure == DOT else 0.0, 0.0, 0.0
+    for n in range(2, len(side.formula)):
+        value, slope = value * t + side.formula[n], slope * t + value
+    return value - side.offset, slope if side.measure == DOT else 0.0
 
 
 @helper
@@ -247,24 +236,37 @@ def dot(first: np.ndarray, second: np.ndarray, span: Span) -> float:
 
 
 @helper
-def fill_weights(
-    weights: np.ndarray, span: Span, other: np.ndarray, shifts: np.ndarray, own: np.ndarray, offset: float
-) -> None:
-    """(other − shiftᵢ − shiftⱼ)∘(own + offset)."""
-    width = weights.shape[1]
+def weigh(slopes: np.ndarray, span: Span, other: np.ndarray, shifts: np.ndarray) -> None:
+    """Multiply the slopes by other − shiftᵢ − shiftⱼ."""
+    width = slopes.shape[1]
     for r in range(HEIGHT):
         shift = at(shifts, span.top + r)
-        for j in range(span.start, span.stop, lanes(weights)):
+        for j in range(span.start, span.stop, lanes(slopes)):
             centred = load(other, r * width + j) - (load(shifts, span.left + j) + shift)
-            store(weights, r * width + j, centred * (load(own, r * width + j) + offset))
-    clear_edges(weights, span)
+            store(slopes, r * width + j, centred * load(slopes, r * width + j))
+    clear_edges(slopes, span)
 
 
 @helper
 def add_gradient(
     weights: np.ndarray, span: Span, side: Packed, sums: np.ndarray, pending: np.ndarray
 ) -> None:
-    """Σⱼ Wᵢⱼ(uⱼ − uᵢ), from the differences themselves, which do not cancel."""
+    """Σⱼ Wᵢⱼ(uⱼ − uᵢ), from the differences themselves, which do not cancel.
+
+    The l₁ distance takes their signs, and a dot product takes uⱼ.
+    """
+    if side.measure == DOT:
+        _add_directions(weights, span, side, sums, pending, np.int64(DOT))
+    elif side.measure == L1_DISTANCE:
+        _add_directions(weights, span, side, sums, pending, np.int64(L1_DISTANCE))
+    else:
+        _add_directions(weights, span, side, sums, pending, np.int64(DISTANCE))
+
+
+@inlined
+def _add_directions(
+    weights: np.ndarray, span: Span, side: Packed, sums: np.ndarray, pending: np.ndarray, measure: int
+) -> None:
     rows, panels = side.rows, side.panels
     d, width = rows.shape[1], weights.shape[1]
     for c in range(d):
@@ -273,19 +275,23 @@ def add_gradient(
             u0, u1, u2 = at(rows, first), at(rows, first + d), at(rows, first + 2 * d)
             a0 = a1 = a2 = zero(weights)
             for j in range(span.start, span.stop, lanes(weights)):
-                column = load(panels, (span.left + j) * d + c * lanes(weights))
-                w0, d0 = load(weights, r * width + j), column - u0
-                w1, d1 = load(weights, (r + 1) * width + j), column - u1
-                w2, d2 = load(weights, (r + 2) * width + j), column - u2
-                a0, a1, a2 = fma(w0, d0, a0), fma(w1, d1, a1), fma(w2, d2, a2)
-                store(
-                    pending,
-                    c * width + j,
-                    fma(-w2, d2, fma(-w1, d1, fma(-w0, d0, load(pending, c * width + j)))),
-                )
+                v = load(panels, (span.left + j) * d + c * lanes(weights))
+                b = load(pending, c * width + j)
+                a0, b = _add_pair(a0, b, load(weights, r * width + j), u0, v, measure)
+                a1, b = _add_pair(a1, b, load(weights, (r + 1) * width + j), u1, v, measure)
+                a2, b = _add_pair(a2, b, load(weights, (r + 2) * width + j), u2, v, measure)
+                store(pending, c * width + j, b)
             sums[c, span.top + r] += total(a0)
             sums[c, span.top + r + 1] += total(a1)
             sums[c, span.top + r + 2] += total(a2)
+
+
+@inlined
+def _add_pair(u_sums: Any, v_sums: Any, weight: Any, u: Any, v: Any, measure: int) -> tuple[Any, Any]:
+    if measure == DOT:
+        return fma(weight, v, u_sums), fma(weight, u, v_sums)
+    direction = sign(v - u) if measure == L1_DISTANCE else v - u
+    return fma(weight, direction, u_sums), fma(-weight, direction, v_sums)
 
 
 @helper
