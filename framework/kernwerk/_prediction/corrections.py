@@ -35,6 +35,8 @@ _RANDOM_REACH = 1.3
 # In robust standard deviations from their median: residuals beyond it are clipped, as by Huber's estimator.
 _MAX_DEVIATION = 3.0
 _TINY = 1e-300
+# Of its trace, on the diagonal of the landmarks' Gram matrix: some hundred times its rounding error.
+_JITTER = 1e-13
 
 
 class Offset(Float64Module):
@@ -313,10 +315,11 @@ class Correction(nn.Module):
         radius = radius.where(radius > 1e-9, 1)
         x = (x - centre) / radius
         landmarks = _landmarks(x)
-        values, vectors = torch.linalg.eigh(_kernel(landmarks, landmarks))
-        projection = vectors * torch.where(values > 1e-13 * values[-1], values.rsqrt(), 0)
-        features, pivot = _kernel(x, landmarks) @ projection, predictions.mean(0)
-        mean = features.mean(0)
+        gram = _kernel(landmarks, landmarks)
+        gram.diagonal().add_(_JITTER * gram.trace().clamp_min(1))
+        root = torch.linalg.cholesky(gram, upper=True)
+        features = torch.linalg.solve_triangular(root, _kernel(x, landmarks), upper=True, left=False)
+        mean, pivot = features.mean(0), predictions.mean(0)
         lines, weights = pivot.new_zeros(len(pivot), 2), pivot.new_zeros(len(landmarks), len(pivot))
         held_out, clipped = torch.full_like(residuals, torch.nan), _clip_outliers(residuals)
         for j, known in enumerate(~residuals.isnan().T):
@@ -333,7 +336,7 @@ class Correction(nn.Module):
             "landmarks": landmarks,
             "prediction_range": torch.stack(predictions.aminmax(dim=0)),
             "input_range": rounded_range(x),
-            "coefficients": projection @ weights,
+            "coefficients": torch.linalg.solve_triangular(root, weights, upper=True),
         }
         return cls(state), held_out + residuals - clipped
 

@@ -63,6 +63,8 @@ class SolverModule(KernwerkModule):
     model: Model
     #: Whether a logger, a callback or a scheduler may read what is logged, which costs as much as a step.
     is_observed = True
+    #: Whether validation computes the loss too, which can cost more than the rest of it.
+    validates_loss = True
 
     def __init__(
         self,
@@ -283,6 +285,8 @@ class SolverModule(KernwerkModule):
             return self.problem.forward(samples)
 
     def _held_out_loss(self, outputs: Tensor, samples: Split) -> Tensor | None:
+        if not self.validates_loss:
+            return None
         if self.solver.masks_missing_targets:
             complete = ~samples.targets.isnan().any(1)
             outputs, samples = outputs[complete], samples[complete]

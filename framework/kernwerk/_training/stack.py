@@ -22,7 +22,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import SINGLE_PROCESS, Split
 from kernwerk._interfaces.model import Model
-from kernwerk._training.callbacks import BestModel, WarmStart
+from kernwerk._training.callbacks import LOSS, BestModel, WarmStart
 from kernwerk._training.loop import KeepSigterm, TrainingResult, isolate_trainer, take_best_weights
 from kernwerk._training.module import SolverModule
 from kernwerk._training.options import TrainerOptions
@@ -124,6 +124,7 @@ class _Member:
         module.is_observed = False
         try:
             self._best = BestModel(module)
+            module.validates_loss = self._best.monitor == LOSS
             self._warm_start = WarmStart(self._best)
             self._warm_start.on_train_start(None, module)
         except KernwerkError as error:

@@ -6,7 +6,6 @@ Boosting is scikit-learn's. Its trees are kept as tensors, so that a checkpoint 
 import math
 from copy import copy, deepcopy
 from dataclasses import replace
-from itertools import count
 from typing import Annotated, Any, cast
 
 import numpy as np
@@ -35,6 +34,8 @@ _FOLDS = 5
 _ENOUGH_ROWS = 1000
 # Bounds the memory of a forward pass through many trees.
 _CHUNK_ROWS = 256
+# The steps down the trees before the paths that have ended are set aside, which costs about one step.
+_STEPS_TOGETHER = 4
 
 
 class AnchorRegression(LeastSquares):
@@ -113,14 +114,26 @@ class Trees(Model):
         raise KernwerkError("Trees cannot be fitted by gradient steps. Use solver=boosting.")
 
     def forward(self, inputs: Tensor) -> Tensor:
-        x, nodes = inputs.flatten(1).double(), self.roots.expand(inputs.shape[0], -1)
-        for _ in count() if self._depth is None else range(self._depth):
-            right = x.gather(1, self.columns[nodes]) > self.thresholds[nodes]
-            before, nodes = nodes, self.children_of[nodes, right.long()]  # A leaf is its own child.
-            if self._depth is None and torch.equal(before, nodes):
-                break
-        sums = self.baseline.repeat(x.shape[0], 1).index_add_(1, self.outputs, self.values[nodes])
-        return sums.to(inputs.dtype)
+        x, shape = inputs.flatten(1).double(), (inputs.shape[0], len(self.roots))
+        # For each row and tree: where the row begins among the cells, and the node that it has reached.
+        starts = (torch.arange(shape[0], device=x.device)[:, None] * x.shape[1]).expand(shape).flatten()
+        leaves = self._follow(x.flatten(), starts, self.roots.expand(shape).flatten())
+        values = self.values.index_select(0, leaves).view(shape)
+        return self.baseline.repeat(shape[0], 1).index_add_(1, self.outputs, values).to(inputs.dtype)
+
+    def _follow(self, cells: Tensor, starts: Tensor, nodes: Tensor) -> Tensor:
+        for _ in range(_STEPS_TOGETHER if self._depth is None else self._depth):
+            tested = cells.index_select(0, starts + self.columns.index_select(0, nodes))
+            is_right = tested > self.thresholds.index_select(0, nodes)
+            nodes = self.children_of.flatten().index_select(0, nodes.add(nodes).add_(is_right))
+        if self._depth is not None:
+            return nodes
+        # Most paths are far shorter than the longest. A leaf is its own child.
+        unfinished = (self.children_of[:, 0].index_select(0, nodes) != nodes).nonzero()[:, 0]
+        if len(unfinished):
+            rest = (each.index_select(0, unfinished) for each in (starts, nodes))
+            nodes.index_copy_(0, unfinished, self._follow(cells, *rest))
+        return nodes
 
     def for_export(self) -> nn.Module:
         # A trace cannot stop on a tensor's value, so it always takes as many steps as the deepest tree.

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ from kernwerk import (
     KernwerkError,
     KernwerkWarning,
     Predictor,
+    Ranks,
     Scaler,
 )
 from kernwerk_plugins.datasets import TableRows
@@ -110,7 +111,7 @@ def diagnose(
     predictor: Predictor,
     weights: np.ndarray | None,
 ) -> Diagnosis:
-    """Make the tables of a comparison. All ranks make this call, as they share the fits that explain a rise.
+    """Make the tables of a comparison. All ranks make this call, and share the work.
 
     `predictor` is the final model, and `weights` are the importance weights if there are unlabelled rows.
     """
@@ -125,7 +126,7 @@ def diagnose(
         rows=rows,
         constant_errors=_constant_errors(rows, plan),
         comparison=comparison_table(findings),
-        dependence=dependence_table(examined, rows, plan),
+        dependence=dependence_table(examined, rows, plan, evidence.ranks),
         coverage=_coverage_table(evidence),
         rise=_rise_table(evidence, evaluator),
         movement=_movement_table(evidence),
@@ -142,12 +143,18 @@ class Evidence:
     #: Of all rows. It serves only to compare inputs, so no target leaks through it.
     encoding: Encoding
     seed: int
+    #: They divide the tables' rows.
+    ranks: Ranks
 
     @cached_property
     def inputs(self) -> Tensor:
         """(rows, d), encoded and standardised."""
         encoded = self.encoding.apply(self.rows.frame, warn=False)
         return Scaler.of(encoded).apply(encoded, torch.float64)
+
+    @cached_property
+    def target_scaler(self) -> Scaler:
+        return Scaler.of(self.rows.values)
 
     def sample(self, numbers: np.ndarray, most: int) -> np.ndarray:
         return sample(numbers, most, self.seed)
@@ -237,27 +244,29 @@ def _coverage_table(evidence: Evidence) -> pd.DataFrame:
     """For each group, from the residuals of other rows only. For classes, a width is a set's size."""
     import pandas as pd
 
-    plan, outcome, table = evidence.plan, evidence.outcome, list[dict[str, Any]]()
-    for k, fold in enumerate(plan.outer):
-        by_group, at_random = outcome.shifted[0].copy(), outcome.random.copy()
-        if len(plan.outer) == 1:
-            by_group[plan.tuning_rows(k)] = outcome.inner[k]
-        by_group[fold.test] = at_random[fold.test] = np.nan
-        try:
-            found = [
-                _test_coverage(evidence, k, _balance_groups(by_group, evidence), by_group=True),
-                _test_coverage(evidence, k, at_random, by_group=False),
-            ]
-        except KernwerkError:  # A target has no residual outside this fold.
-            continue
-        groups = plan.groups[fold.test]
-        for group in np.unique(groups):
-            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # A target may be empty.
-                cells = [float(np.nanmean(each[groups == group])) for pair in found for each in pair]
-            table.append(
-                {"group": plan.labels[group], **dict(zip(_COVERAGE_COLUMNS[1:], cells, strict=True))}
-            )
-    return pd.DataFrame(table, columns=_COVERAGE_COLUMNS)
+    by_fold = evidence.ranks.map(partial(_coverage_rows, evidence), range(len(evidence.plan.outer)))
+    return pd.DataFrame([row for rows in by_fold for row in rows], columns=_COVERAGE_COLUMNS)
+
+
+def _coverage_rows(evidence: Evidence, outer: int) -> list[list[Any]]:
+    plan, outcome, fold = evidence.plan, evidence.outcome, evidence.plan.outer[outer]
+    by_group, at_random = outcome.shifted[0].copy(), outcome.random.copy()
+    if len(plan.outer) == 1:
+        by_group[plan.tuning_rows(outer)] = outcome.inner[outer]
+    by_group[fold.test] = at_random[fold.test] = np.nan
+    try:
+        found = [
+            *_test_coverage(evidence, outer, _balance_groups(by_group, evidence), by_group=True),
+            *_test_coverage(evidence, outer, at_random, by_group=False),
+        ]
+    except KernwerkError:  # A target has no residual outside this fold.
+        return []
+    groups = plan.groups[fold.test]
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # A target may be empty.
+        return [
+            [plan.labels[group], *(float(np.nanmean(each[groups == group])) for each in found)]
+            for group in np.unique(groups)
+        ]
 
 
 def _balance_groups(predictions: np.ndarray, evidence: Evidence) -> np.ndarray:
@@ -472,19 +481,23 @@ def _labelling_table(evidence: Evidence) -> pd.DataFrame:
     import pandas as pd
 
     rows, plan, random = evidence.rows, evidence.plan, np.random.default_rng(evidence.seed)
-    predictions, table = evidence.outcome.shifted[0], []
+    predictions, cases = evidence.outcome.shifted[0], []
     held_out = np.isfinite(predictions[:, 0])
     for group in evidence.sample(np.unique(plan.groups[held_out]), _MAX_GROUPS):
         own = np.flatnonzero(held_out & (plan.groups == group))
         for count in (count for count in _LABELLED_ROWS if count + _MIN_TEST_ROWS <= len(own)):
-            errors = []
-            for order in (random.permutation(own) for _ in range(_DRAWS)):
-                labelled, rest = order[:count], order[count : count + _MAX_TEST_ROWS]
-                with suppress(KernwerkError):  # A target is empty in these few rows.
-                    both = np.stack([predictions[rest], _adapt(evidence, labelled, rest)])
-                    errors.append(row_errors(rows, both, rest).mean(1))
-            if errors:
-                table.append([plan.labels[group], count, *np.mean(errors, 0)])
+            draws = [random.permutation(own)[: count + _MAX_TEST_ROWS].copy() for _ in range(_DRAWS)]
+            cases.append((plan.labels[group], count, draws))
+
+    def measure(case: tuple[str, int, list[np.ndarray]]) -> list[Any]:
+        (label, count, draws), errors = case, []
+        for labelled, rest in (np.split(order, [count]) for order in draws):
+            with suppress(KernwerkError):  # A target is empty in these few rows.
+                both = np.stack([predictions[rest], _adapt(evidence, labelled, rest)])
+                errors.append(row_errors(rows, both, rest).mean(1))
+        return [label, count, *np.mean(errors, 0)] if errors else []
+
+    table = [row for row in evidence.ranks.map(measure, cases) if row]
     return pd.DataFrame(table, columns=["group", "labelled_rows", "error", "adapted_error"])
 
 
@@ -496,7 +509,7 @@ def _adapt(evidence: Evidence, labelled: np.ndarray, rest: np.ndarray) -> np.nda
             scores[labelled], rows.values[labelled]
         )
         return calibration.logits(scores[rest]).numpy()
-    units = Scaler.of(rows.values)
+    units = evidence.target_scaler
     known, targets, new = (
         units.apply(each, torch.float64)
         for each in (predictions[labelled], rows.values[labelled], predictions[rest])

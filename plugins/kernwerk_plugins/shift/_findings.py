@@ -5,11 +5,12 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kernwerk import Encoding, KernwerkWarning
+from kernwerk import Encoding, KernwerkWarning, Ranks
 from kernwerk_plugins.datasets import TableRows
 from kernwerk_plugins.shift._evaluation import MethodOutcome, row_errors, row_residuals
 from kernwerk_plugins.shift._plan import FoldPlan
@@ -196,7 +197,9 @@ def comparison_table(findings: Sequence[Finding]) -> pd.DataFrame:
     return pd.DataFrame(parts)
 
 
-def dependence_table(findings: Sequence[Finding], rows: TableRows, plan: FoldPlan) -> pd.DataFrame:
+def dependence_table(
+    findings: Sequence[Finding], rows: TableRows, plan: FoldPlan, ranks: Ranks
+) -> pd.DataFrame:
     """How strongly the held-out residuals of each of these methods depend on each feature."""
     import pandas as pd
     from scipy.stats import false_discovery_control
@@ -209,10 +212,11 @@ def dependence_table(findings: Sequence[Finding], rows: TableRows, plan: FoldPla
     frame = rows.frame.iloc[sample, :_MAX_FEATURES]
     encoding = Encoding.of(frame, [name for name in rows.categorical if name in frame])
     inputs, table = encoding.apply(frame, warn=False).numpy(), list[dict[str, Any]]()
+    columns = [inputs[:, span] for span in encoding.spans.values()]
     for found in findings if len(sample) >= 10 else ():
         residuals = np.nan_to_num(row_residuals(rows, found.outcome.shifted[0, sample], sample))
         with warnings.catch_warnings(action="ignore", category=KernwerkWarning):  # A rare level is no fault.
-            tests = [dependence(inputs[:, at], residuals) for at in encoding.spans.values()]
+            tests = ranks.map(partial(dependence, residuals=residuals), columns)
         q_values = false_discovery_control([p_value for _, p_value in tests]) if tests else []
         table += [
             {"method": found.name, "feature": name, "dependence": strength, "p_value": p, "q_value": q}

@@ -6,11 +6,10 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -23,7 +22,6 @@ from kernwerk import (
     Predictor,
     Run,
     Split,
-    fit,
     fit_many,
     load,
     read_tensors,
@@ -41,7 +39,8 @@ _SINCE_FORMAT_4 = "format4-"
 _FITS_PER_ROUND = 6
 # Each rank may stack so many fits. More would gain little, and an interruption would lose them all.
 _FITS_PER_STACK = 8 * _FITS_PER_ROUND
-_ENCODED_FOLDS = 4
+# Encoded folds are kept for the next methods: so many, and more if they fit into so many bytes.
+_ENCODED_FOLDS, _ENCODED_BYTES = 4, 2**27
 # So many training rows give a fit's mean residual to within 3% of the residuals' deviation.
 _CENTRING_ROWS = 2000
 
@@ -80,7 +79,7 @@ class FitPool:
     ) -> None:
         self._rows, self._groups = replace(rows, groups=torch.from_numpy(plan.groups)), plan.groups
         self._run, self._trainer, self._max_rows = run, trainer, max_rows
-        self._data: Callable[[Fold, bool], Data] = lru_cache(_ENCODED_FOLDS)(self._encode_fold)
+        self._encoded: dict[tuple[Fold, bool], Data] = {}
         self._table, self._is_format_3 = _fingerprint(rows, plan, is_format_3), is_format_3
         self._results: dict[str, FitResult | str] = run.ranks.on_first(self._load_stored)
         self._used: set[str] = set()
@@ -133,16 +132,20 @@ class FitPool:
         ranks = self._run.ranks
         rows = replace(self._rows, weights=None if weights is None else torch.from_numpy(weights))
         data, own = rows.data(torch.arange(len(rows.frame))), {}
+        places = range(ranks.index, len(parts), ranks.count)
+        self._run.progress(self.fits, self.fits + 1, "refitting")
         with ranks.failing_together():
-            for place in range(ranks.index, len(parts), ranks.count):
-                method, setting = parts[place]
-                self._run.progress(self.fits + place, self.fits + len(parts), f"refitting {method.name}")
-                with _without_advice() if method.role == "baseline" else nullcontext():
-                    arguments = _arguments(method, setting, self._run.seed)
-                    predictor = fit(data, **arguments, trainer=self._trainer, intervals=False)
-                if method.is_centred:
-                    self._centre(predictor)
-                own[place] = _to_bytes(predictor)
+            for is_baseline in (False, True):
+                chosen = [place for place in places if (parts[place][0].role == "baseline") == is_baseline]
+                fits = ({"data": data, **_arguments(*parts[place], self._run.seed)} for place in chosen)
+                with _without_advice() if is_baseline else nullcontext():
+                    predictors = [*fit_many(fits, trainer=self._trainer, intervals=False)]
+                for place, predictor in zip(chosen, predictors, strict=True):
+                    if isinstance(predictor, KernwerkError):
+                        raise predictor
+                    if parts[place][0].is_centred:
+                        self._centre(predictor)
+                    own[place] = _to_bytes(predictor)
         self._used.update(f"refit of {method.name}" for method, _ in parts)
         found = {place: packed for share in ranks.collect(own) for place, packed in share.items()}
         return [_from_bytes(found[place]) for place in range(len(parts))]
@@ -219,6 +222,14 @@ class FitPool:
         scores = predictor.scores(frame)
         predictor.set_target_mean((scores.mean(0) + self._centring(numbers, scores)).tolist(), frame)
 
+    def _data(self, job: FitJob) -> Data:
+        key, kept = (job.fold, job.method.is_weighted), self._encoded
+        kept[key] = kept.pop(key, None) or self._encode_fold(*key)
+        sizes = [cast(Split, data.train).inputs.nbytes for data in kept.values()]
+        if len(kept) > _ENCODED_FOLDS and sum(sizes) > _ENCODED_BYTES:
+            del kept[next(iter(kept))]
+        return kept[key]
+
     def _encode_fold(self, fold: Fold, is_weighted: bool) -> Data:
         data = self._rows.data(torch.from_numpy(sample(fold.train, self._max_rows, self._run.seed)))
         if not is_weighted:
@@ -234,11 +245,11 @@ class FitPool:
 class _FoldData(Dataset):
     """Encodes the fold inside its fit, so that a failure is that fit's alone."""
 
-    def __init__(self, encode: Callable[[Fold, bool], Data], job: FitJob) -> None:
+    def __init__(self, encode: Callable[[FitJob], Data], job: FitJob) -> None:
         self._encode, self._job = encode, job
 
     def load(self, seed: int) -> Data:
-        return self._encode(self._job.fold, self._job.method.is_weighted)
+        return self._encode(self._job)
 
 
 def _arguments(method: Method, setting: str, seed: int) -> dict[str, Any]:

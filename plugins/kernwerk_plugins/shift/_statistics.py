@@ -46,15 +46,17 @@ def random_effects_mean(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
     Each group's mean counts by the inverse of its variance, between groups and within. So groups that differ
     by more than chance count alike, and others by their rows. The variances are Cochran's (1954).
     """
-    import pandas as pd
+    return np.array([_random_effects_mean(v[~np.isnan(v)], groups[~np.isnan(v)]) for v in values.T])
 
-    by_group = pd.DataFrame(values).groupby(groups)
-    means, counts = by_group.mean(), by_group.count()
-    within = (values - by_group.transform("mean")).pow(2).sum() / (counts - 1).clip(lower=0).sum()
-    chance = within.fillna(0) / counts.where(counts > 0)
-    variances = chance + (means.var() - chance.mean()).clip(lower=0).fillna(0)
-    weights = 1 / variances.mask(variances == 0, 1)
-    return ((weights * means).sum() / weights.sum()).fillna(0).to_numpy()
+
+def _random_effects_mean(values: np.ndarray, groups: np.ndarray) -> float:
+    _, group, counts = np.unique(groups, return_inverse=True, return_counts=True)
+    if len(counts) < 2:
+        return values.sum() / max(len(values), 1)
+    means = np.bincount(group, values) / counts
+    chance = np.square(values - means[group]).sum() / max(len(values) - len(counts), 1) / counts
+    variances = chance + max(means.var(ddof=1) - chance.mean(), 0)
+    return float(np.average(means, weights=1 / np.where(variances > 0, variances, 1)))
 
 
 def paired_interval(

@@ -118,7 +118,7 @@ class Compare(Task):
         assert predictor.encoding is not None
 
         # 5. Find out why its error rose, and how its intervals fare.
-        evidence = Evidence(rows, plan, choice.outcome, predictor.encoding, run.seed)
+        evidence = Evidence(rows, plan, choice.outcome, predictor.encoding, run.seed, run.ranks)
         diagnosis = diagnose(findings, choice, evidence, evaluator, predictor, weights)
         run.progress(pool.fits, pool.fits, "done")
 
