@@ -1,7 +1,10 @@
-"""A whole rotated-MNIST run, beside a hand-written LightningModule with the textbook loss."""
+"""Whole runs: rotated MNIST beside a hand-written LightningModule, and `compare` beside fits made singly."""
 
 import json
 import logging
+import subprocess
+import sys
+import time
 import warnings
 from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
@@ -17,9 +20,12 @@ from benchmarks.hsic import textbook
 from benchmarks.timing import agree, median_seconds
 from kernwerk._cli import main
 from kernwerk_plugins.datasets import RotatedMNIST
-from pages import Page, table
+from pages import DOCS, Page, table
+from reproductions.public_data import data_file
 
 _QUIET = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+# Any such key makes `compare` fit one model at a time, and this value changes nothing else.
+_UNSTACKED = "trainer.accumulate_grad_batches=1"
 
 
 class HandWritten(LightningModule):
@@ -67,7 +73,43 @@ def kernwerk(epochs: int) -> float:
         return json.loads(Path(folder, "metrics.json").read_text())["target/accuracy"]
 
 
+def compare(*words: str) -> tuple[float, dict[str, float]]:
+    """The seconds of the whole command in a new process, and its metrics."""
+    with TemporaryDirectory() as folder:
+        command, start = (
+            [sys.executable, "-m", "kernwerk", "compare", *words, f"out={folder}"],
+            time.perf_counter(),
+        )
+        finished = subprocess.run(command, capture_output=True, text=True, check=False)
+        if finished.returncode:
+            raise SystemExit(finished.stderr)
+        return time.perf_counter() - start, json.loads(Path(folder, "metrics.json").read_text())
+
+
 def run(page: Page, quick: bool) -> None:
+    time_training(page, quick)
+    time_compare(page, quick)
+
+
+def time_compare(page: Page, quick: bool) -> None:
+    power = f"data.path={DOCS.parent / 'examples/tables/power.csv'}"
+    cases = {"`power.csv`, linear": [power, "data.target=load", "data.group=date", "model=linear"]}
+    if quick:
+        cases["`power.csv`, linear"] += ["trainer.max_steps=5", "baselines=[]", "trainer.devices=1"]
+    else:
+        ozone = f"data.path={data_file('shifts/beijing_ozone.csv.gz')}"
+        cases["ozone, MLP"] = [ozone, "data.target=target", "data.group=group"]
+    rows = []
+    for name, words in cases.items():
+        (seconds, stacked), (slower, single) = compare(*words), compare(*words, _UNSTACKED)
+        errors = [[each[f"{method}/error"] for method in ("mse", "hsic")] for each in (stacked, single)]
+        agree(f"The error of the stacked fits on {name}", errors[0], errors[1], 0.02)
+        rows.append([name, stacked["compare/fits"], seconds, slower, errors[0][1], errors[1][1]])
+    header = ["Table and model", "Fits", "Seconds", "One at a time", "Error under HSIC", "One at a time"]
+    page.put("compare", table(header, rows))
+
+
+def time_training(page: Page, quick: bool) -> None:
     epochs, accuracy = 1 if quick else 7, dict[str, float]()
     runs = {
         "hand-written": lambda: hand_written(epochs, fused=False),

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kernwerk import KernwerkError
+from kernwerk import Data, KernwerkError, Shape, Split, fit_many
 from kernwerk_plugins.hsic import hsic
 from kernwerk_plugins.kernels import RBF
 from reference import hsic as reference
@@ -108,6 +108,18 @@ def test_the_default_matrix_kernel_with_weights_is_the_same_on_two_gpus():
         kernwerk(f"predict run=r{k} data.path=rows.csv out=p{k}")
         found.append(pd.read_csv(f"p{k}/predictions.csv"))
     pd.testing.assert_frame_equal(*found, rtol=1e-3, atol=1e-4)
+
+
+def test_stacked_fits():
+    x, y = sample(120)
+    data = Data(Shape((4,), ("y",)), Split(x, y, torch.arange(120) % 3))
+    losses = "mse", {"_name_": "sum", "losses": ["hsic", "mae"]}, "group_dro"
+    fits = [{"data": data, "model": "linear", "loss": loss} for loss in losses]
+    found = (
+        fit_many(fits, trainer={"accelerator": device, "precision": 64, "max_steps": 9}, intervals=False)
+        for device in (DEVICE, "cpu")
+    )
+    assert_near(*([torch.from_numpy(model.scores(x)) for model in each] for each in found), 1e-7)
 
 
 class DeterministicCuda(TorchFunctionMode):

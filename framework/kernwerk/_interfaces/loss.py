@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
+from kernwerk._interfaces.model import describes_another_forward
 
 # The batches that `matching_weight` averages over. The weight need only be rough.
 _BATCHES_TO_MATCH = 16
@@ -66,7 +67,7 @@ class Loss(nn.Module):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "forward" in vars(cls) and "stack" not in vars(cls):  # The parent's has another formula.
+        if describes_another_forward(cls, "stack"):
             cls.stack = vars(Loss)["stack"]  # type: ignore[method-assign]
 
     def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> Tensor:

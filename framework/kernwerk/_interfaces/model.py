@@ -19,6 +19,11 @@ _MAX_CHUNK_SAMPLES, _MAX_CHUNK_VALUES = 1024, 2**22
 _TAP = "_feature_tap"
 
 
+def describes_another_forward(cls: type, method: str) -> bool:
+    """Whether the class inherits this method from before its `forward` was overridden."""
+    return method not in next(vars(base) for base in cls.__mro__ if {"forward", method} & vars(base).keys())
+
+
 class Model(nn.Module):
     """Base class of models: a module whose constructor takes the data's shape first.
 
@@ -47,7 +52,7 @@ class Model(nn.Module):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "forward" in vars(cls) and "stacked_layers" not in vars(cls):  # The parent's are another model's.
+        if describes_another_forward(cls, "stacked_layers"):
             cls.stacked_layers = Model.stacked_layers  # type: ignore[method-assign]
 
     @classmethod

@@ -49,8 +49,6 @@ if TYPE_CHECKING:
     from kernwerk._training.loop import TrainingResult
     from kernwerk._training.module import SolverModule
 
-# The training inputs of the fits that wait for one stack. With their copies they take four times as much.
-_STACK_BYTES = 2**26
 # Trainer keys by which a run is watched. The further fits of dependent rows leave them out.
 _OBSERVERS = (
     "callbacks",
@@ -144,6 +142,8 @@ def fit_many(
         [2.0, 3.0]
     """
     options, waiting, done = _one_device(trainer), list[_Begun](), list[Predictor | KernwerkError]()
+    from kernwerk._training.stack import is_full
+
     for arguments in fits:
         alone: Predictor | KernwerkError | None
         try:
@@ -151,17 +151,15 @@ def fit_many(
                 alone = None if _can_stack(begun, options) else _train_alone(begun, options)
         except KernwerkError as error:
             alone = error
-        if alone is None:
-            waiting.append(begun)
-        if (
-            alone is not None
-            or sum(each.module.problem.train.inputs.nbytes for each in waiting) > _STACK_BYTES
-        ):
-            done, waiting = done + _train_together(waiting, options), []
         if alone is not None:
-            yield from (*done, alone)
-            done = []
-    yield from done + _train_together(waiting, options)
+            yield from (*done, *_train_together(waiting, options), alone)
+            done, waiting = [], []
+            continue
+        waiting.append(begun)
+        # Its results wait too: ranks that exchange them in rounds would else take turns to train.
+        if is_full([each.module for each in waiting]):
+            done, waiting = done + _train_together(waiting, options), []
+    yield from (*done, *_train_together(waiting, options))
 
 
 def fit_prepared(

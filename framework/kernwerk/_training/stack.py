@@ -30,12 +30,13 @@ from kernwerk.lightning._data import BatchPlan
 
 # Beyond these, arithmetic outweighs the overhead that a stack saves.
 _MAX_BATCH_SIZE, _MAX_WEIGHTS = 256, 2**17
+# A larger stack is no quicker for each fit, and takes more memory.
+_MAX_FITS, _MAX_NUMBERS = 64, 2**24
 _ACTIVATIONS = (nn.ELU, nn.GELU, nn.LeakyReLU, nn.ReLU, nn.Sigmoid, nn.SiLU, nn.Softplus, nn.Tanh)
 # Zero columns fill the inputs up to a multiple of this, so that folds with other categories share a stack.
 _COLUMNS = 16
 # Each fit's weights fill whole SIMD vectors, since torch rounds what is left over in another way.
 _ALIGNMENT = 64
-_OWN_SETTINGS = ("params", "lr", "initial_lr", "weight_decay")
 _SILENT = dict.fromkeys(
     ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
 )
@@ -54,8 +55,17 @@ def can_stack(module: SolverModule, options: TrainerOptions) -> bool:
         and not [*loss.parameters()]
         and loss.stack([loss]) is not None
         and _is_chain(module.model)
-        and sum(each.numel() for each in module.model.parameters()) <= _MAX_WEIGHTS
+        and _count_weights(module) <= _MAX_WEIGHTS
     )
+
+
+def is_full(modules: Sequence[SolverModule]) -> bool:
+    """By the inputs, the weights and a Gram matrix of each. A stack holds several copies of them."""
+    numbers = (
+        each.problem.train.inputs.numel() + _count_weights(each) + cast(int, each.solver.batch_size) ** 2
+        for each in modules
+    )
+    return len(modules) >= _MAX_FITS or sum(numbers) >= _MAX_NUMBERS
 
 
 def train_stacked(
@@ -82,6 +92,10 @@ def train_stacked(
     return [cast(TrainingResult | KernwerkError, each.result) for each in members]
 
 
+def _count_weights(module: SolverModule) -> int:
+    return sum(each.numel() for each in module.model.parameters())
+
+
 def _layers(model: Model) -> list[nn.Module]:
     """Without those that do nothing to (n, columns) inputs."""
     return [
@@ -97,11 +111,12 @@ def _is_chain(model: Model) -> bool:
     if not layers or type(layers[0]) is not nn.Linear:
         return False
     chained = [p for layer in layers if type(layer) is nn.Linear for p in (layer.weight, layer.bias)]
-    hooks = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    hooks = "forward", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
     return (
         all(type(layer) in (nn.Linear, *_ACTIVATIONS) for layer in layers)
-        and [*map(id, chained)] == [id(p) for p in model.parameters() if p.requires_grad]
-        and not any(getattr(layer, name) for layer in model.modules() for name in hooks)
+        and [*map(id, chained)] == [*map(id, model.parameters())]
+        and all(p.requires_grad for p in chained)
+        and not any(vars(layer).get(name) for layer in model.modules() for name in hooks)
     )
 
 
@@ -138,7 +153,7 @@ class _Member:
     def stack_key(self) -> str:
         solver, group = self.module.solver, self.optimizer.param_groups[0]
         layers = [None if type(layer) is nn.Linear else layer for layer in self.layers]
-        settings = [group[key] for key in self.optimizer.defaults if key not in _OWN_SETTINGS]
+        settings = [group[key] for key in self.optimizer.defaults if key not in ("lr", "weight_decay")]
         return repr((self.shapes(), layers, solver.batch_size, type(solver), type(self.optimizer), settings))
 
     def loss_key(self) -> str:
@@ -211,8 +226,8 @@ class _StackModule(LightningModule):
         super().__init__()
         self._members, self._batches = members, _Batches(members)
         self._layers, self._shapes = members[0].layers, members[0].shapes()
-        sizes = [*map(math.prod, self._shapes)]
-        self._sizes = [*sizes, -sum(sizes) % _ALIGNMENT]
+        self._sizes = [*map(math.prod, self._shapes)]
+        self._sizes[-1] += -sum(self._sizes) % _ALIGNMENT
         like = members[0].module.problem.train.inputs
         self.weights = nn.Parameter(like.new_zeros(len(members), sum(self._sizes)))
         for row, member in enumerate(members):
@@ -246,8 +261,8 @@ class _StackModule(LightningModule):
 
     def training_step(self, step: int) -> Tensor:
         batch = self._batches.draw(step, self._fits)
-        sections = zip(*(part.split(self._section_sizes) for part in (self(batch[1]), *batch)), strict=True)
-        objectives = torch.cat([loss(*own) for loss, own in zip(self._losses, sections, strict=True)])
+        parts = (part.split_with_sizes(self._section_sizes) for part in (self(batch[1]), *batch))
+        objectives = torch.cat([loss(*own) for loss, *own in zip(self._losses, *parts, strict=True)])
         self._totals += objectives.detach()
         return objectives.sum()
 
@@ -291,11 +306,8 @@ class _StackModule(LightningModule):
         members = [self._members[fit] for fit in self._fits.tolist()]
         rows = [row for row, each in enumerate(members) if each.result is None]
         rows.sort(key=lambda row: members[row].loss_key())
-        self._active, self._fits, self._totals = (
-            [members[row] for row in rows],
-            self._fits[rows],
-            self._totals[rows],
-        )
+        self._active = [members[row] for row in rows]
+        self._fits, self._totals = self._fits[rows], self._totals[rows]
         state = self._optimizer.state.pop(self.weights, {})
         self.weights = nn.Parameter(self.weights.detach()[rows])
         self._optimizer.param_groups[0]["params"] = [self.weights]
@@ -310,8 +322,9 @@ class _StackModule(LightningModule):
 
     def _split(self, flat: Tensor) -> list[Tensor]:
         """Views of (fits, weights) values, as (fits, ...) for each parameter."""
-        parts = zip(flat.split(self._sizes, 1), self._shapes, strict=False)
-        return [part.unflatten(1, shape) if len(shape) > 1 else part for part, shape in parts]
+        *parts, last = flat.split_with_sizes(self._sizes, 1)
+        pairs = zip([*parts, last[:, : self._shapes[-1][0]]], self._shapes, strict=True)
+        return [part.view(-1, *shape) if len(shape) > 1 else part for part, shape in pairs]
 
     def _pairs(self, row: int, member: _Member) -> Iterator[tuple[Tensor, Tensor]]:
         """Each parameter of a fit's own model, and its place in the stack."""

@@ -6,6 +6,7 @@ Each is a function of a `Subject`, named KIND_NAME. Its docstring tells the user
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import product
@@ -14,7 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kernwerk._data.dataset import Data
 from kernwerk._errors import KernwerkError
@@ -316,6 +317,23 @@ def loss_min_batch_size(subject: Subject) -> None:
         require_tensor(case.value(case.prediction, slice(fewest)), (), f"A batch of {fewest}")
 
 
+def loss_stack(subject: Subject) -> None:
+    """The function from stack must give each fit what forward gives on the rows that its mask leaves."""
+    for case in _loss_cases(subject):
+        stacked, batch = case.loss.stack([deepcopy(case.loss) for _ in range(2)]), case.batch
+        if stacked is None:
+            continue
+        sizes, prediction = torch.tensor([len(batch), len(batch) - 9]), case.prediction.requires_grad_()
+        parts = prediction, batch.targets, batch.inputs.flatten(1), batch.groups
+        mask = (torch.arange(len(batch)) < sizes[:, None]).to(prediction)
+        found = stacked(*(torch.stack([part, part]) for part in parts if part is not None), mask)
+        alone = (replace(case, loss=deepcopy(case.loss)).value(prediction, slice(size)) for size in sizes)
+        expected = torch.stack([*alone])
+        require_close(found, expected, "The stacked values differ")
+        gradients = (torch.autograd.grad(values.sum(), prediction)[0] for values in (found, expected))
+        require_close(next(gradients), next(gradients), "The stacked gradients differ")
+
+
 def loss_is_squared_error(subject: Subject) -> None:
     """Set is_squared_error = False."""
     for case in _loss_cases(subject):
@@ -336,6 +354,7 @@ LOSS_CONTRACTS = [
     loss_offset_free,
     loss_spans_batch,
     loss_min_batch_size,
+    loss_stack,
     loss_is_squared_error,
 ]
 
@@ -410,6 +429,16 @@ def model_independent_rows(subject: Subject) -> None:
         require_close(pieced, whole, "Predicting in slices changes the outputs")
 
 
+def model_stacked_layers(subject: Subject) -> None:
+    """stacked_layers must give the layers that forward applies in turn, or None."""
+    for model, inputs in _model_cases(subject):
+        layers = model.stacked_layers()
+        if layers is not None and inputs.ndim == 2:
+            expected = predict(model, inputs)
+            found = nn.Sequential(*layers).eval()(inputs).reshape(len(inputs), -1)
+            require_close(found, expected, "The layers' outputs differ")
+
+
 def model_gradients(subject: Subject) -> None:
     """Clamp before a root or a logarithm."""
     for model, _ in _model_cases(subject):
@@ -432,7 +461,14 @@ def model_reload(subject: Subject) -> None:
         require_close(predict(again, inputs), predict(model, inputs), "The reloaded model differs")
 
 
-MODEL_CONTRACTS = [model_shape, model_independent_rows, model_gradients, model_dtypes, model_reload]
+MODEL_CONTRACTS = [
+    model_shape,
+    model_independent_rows,
+    model_stacked_layers,
+    model_gradients,
+    model_dtypes,
+    model_reload,
+]
 
 
 @lru_cache(maxsize=1)

@@ -16,6 +16,7 @@ from kernwerk import Kernel, KernwerkError, Loss, Ranks, align
 from kernwerk.utils import validate_settings
 from kernwerk_plugins.hsic._autograd import MIN_ROWS, Estimator, HSICOptions
 from kernwerk_plugins.hsic._backends.common import not_finite_error
+from kernwerk_plugins.hsic._backends.padded import padded_hsic
 from kernwerk_plugins.hsic._statistic import (
     DELTA,
     SINGLE_RANK,
@@ -34,9 +35,6 @@ FeatureKernel = Annotated[Kernel | None, {"_name_": "rbf", "momentum": FEATURE_M
 # near that peak, and descent often runs off on the wrong side.
 _RESIDUAL_FACTOR = 2.0
 _ResidualKernel = Annotated[Kernel | None, {"_name_": "rbf", "median_factor": _RESIDUAL_FACTOR}]
-
-# Exponentials that underflow are slow, and so are products of two tiny ones.
-_LOWEST_EXPONENT = -200
 
 # On one-hot rows this Gaussian kernel is a constant, which HSIC ignores, plus a multiple of the delta kernel.
 _ONE_HOT_SIGMA = 0.5
@@ -151,7 +149,7 @@ class HSICLoss(_ResidualLoss):
             prediction: Tensor, target: Tensor, inputs: Tensor, groups: Tensor, mask: Tensor
         ) -> Tensor:
             residuals = (target - prediction) / residual_sigmas  # The bandwidths make both float64.
-            return _padded_hsic(inputs / input_sigmas, residuals, mask.double()).to(prediction.dtype)
+            return padded_hsic(inputs / input_sigmas, residuals, mask).to(prediction.dtype)
 
         return stacked
 
@@ -160,28 +158,6 @@ class HSICLoss(_ResidualLoss):
         kernel = self.input_kernel
         are_codes = self.coded_inputs or holds_codes(inputs)
         return DELTA if are_codes and type(kernel) is RBF and kernel.needs_fit() else kernel
-
-
-def _padded_hsic(x: Tensor, y: Tensor, mask: Tensor) -> Tensor:
-    """The biased HSIC of each of (f, n, ...) padded batches, under Gaussian kernels of bandwidth 1.
-
-    It is differentiable in `y`, once. Autograd would pass over the Gram matrices twice as often.
-    """
-    rows, mask = y.detach(), mask.unsqueeze(2)
-    count = mask.sum(1, keepdim=True)
-    gram = _gaussian_grams(x)
-    means = gram @ (shares := mask / count)
-    shifts = means - means.mT @ shares / 2
-    products = gram.sub_(shifts).sub_(shifts.mT).mul_(_gaussian_grams(rows))
-    sums = products @ torch.cat([mask, mask * rows], 2) * (mask / (count - 1).square())
-    totals, pulls = sums[..., :1], sums[..., 1:]
-    return totals.sum((1, 2)) + (2 * (pulls - totals * rows) * (y - rows)).sum((1, 2))
-
-
-def _gaussian_grams(rows: Tensor) -> Tensor:
-    halves = rows.square().sum(2, keepdim=True) / -2
-    exponents = (halves + halves.mT).baddbmm_(rows, rows.mT)
-    return exponents.clamp_(_LOWEST_EXPONENT, 0).exp_()
 
 
 class FeatureHSICLoss(_ResidualLoss):

@@ -224,7 +224,7 @@ class FitPool:
 
     def _data(self, job: FitJob) -> Data:
         key, kept = (job.fold, job.method.is_weighted), self._encoded
-        kept[key] = kept.pop(key, None) or self._encode_fold(*key)
+        kept[key] = kept.pop(key) if key in kept else self._encode_fold(*key)
         sizes = [cast(Split, data.train).inputs.nbytes for data in kept.values()]
         if len(kept) > _ENCODED_FOLDS and sum(sizes) > _ENCODED_BYTES:
             del kept[next(iter(kept))]

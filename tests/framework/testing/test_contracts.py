@@ -184,6 +184,8 @@ FAULTS = [
         "is_squared_error",
         {"is_squared_error": True, "forward": lambda _, p, t, x: (p - t).abs().mean()},
     ),
+    (Square, "stack", {"stack": lambda *_: lambda p, t, *_: (p - t).square().mean((1, 2))}),
+    (Affine, "stacked_layers", {"stacked_layers": lambda m: [m.linear, nn.Tanh()]}),
     (Affine, "shape", {"forward": lambda m, x: m.linear(x.flatten(1)).squeeze(1)}),
     (Affine, "independent_rows", {"forward": lambda m, x: m.linear((x - x.mean(0)).flatten(1))}),
     (Affine, "gradients", {"forward": lambda m, x: (0 * m.linear(x.flatten(1))).sqrt()}),

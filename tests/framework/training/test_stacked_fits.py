@@ -36,9 +36,13 @@ class Hooked(Plain):
         self[0].register_forward_hook(lambda layer, inputs, outputs: 2 * outputs)
 
 
-class Squashed(LinearModel):
+class Squashing:
     def forward(self, inputs):
         return super().forward(inputs).tanh()
+
+
+class Squashed(Squashing, LinearModel):
+    pass
 
 
 class Quartic(SquaredError):
@@ -144,6 +148,13 @@ def test_what_cannot_be_stacked_is_fitted_alone_and_in_order():
     np.testing.assert_array_equal(
         *(each.predict_interval(np.ones((1, 3)), 0.5) for each in (found[0], found[-1]))
     )
+
+
+def test_more_fits_than_one_stack_takes_keep_their_order(trainers):
+    jobs = [job(table(40), MLP, "mse", seed) for seed in range(66)]
+    found = list(fit_many(jobs, trainer={"max_steps": 1}, intervals=False))
+    assert len(trainers) == 2
+    assert [each.config["seed"] for each in found] == list(range(66))
 
 
 def test_a_trainer_key_that_a_stack_would_ignore_is_obeyed():
