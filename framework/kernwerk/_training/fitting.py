@@ -142,8 +142,6 @@ def fit_many(
         [2.0, 3.0]
     """
     options, waiting, done = _one_device(trainer), list[_Begun](), list[Predictor | KernwerkError]()
-    from kernwerk._training.stack import is_full
-
     for arguments in fits:
         alone: Predictor | KernwerkError | None
         try:
@@ -155,6 +153,8 @@ def fit_many(
             yield from (*done, *_train_together(waiting, options), alone)
             done, waiting = [], []
             continue
+        from kernwerk._training.stack import is_full
+
         waiting.append(begun)
         # Its results wait too: ranks that exchange them in rounds would else take turns to train.
         if is_full([each.module for each in waiting]):
@@ -321,6 +321,8 @@ def _can_stack(begun: _Begun, options: TrainerOptions) -> bool:
 
 
 def _train_together(fits: list[_Begun], options: TrainerOptions) -> list[Predictor | KernwerkError]:
+    if not fits:
+        return []
     from kernwerk._training.stack import train_stacked
 
     def complete(begun: _Begun, trained: TrainingResult) -> Predictor | KernwerkError:
