@@ -10,8 +10,8 @@ from importlib import import_module
 from pathlib import Path
 
 from kernwerk._registry import hooks
-from kernwerk._registry.discovery import components, settings
-from kernwerk._registry.hooks import KINDS
+from kernwerk._registry.catalogue import KINDS
+from kernwerk._registry.discovery import components
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 PLUGINS = [
@@ -73,7 +73,7 @@ def surface():
     for kind in KINDS:
         for name, entry in components(kind).items():
             if entry.package == "kernwerk":
-                yield from (f"{kind}={name} {key}".strip() for key in ["", *settings(entry.cls)])
+                yield from (f"{kind}={name} {key}".strip() for key in ["", *entry.settings])
 
 
 def test_nothing_public_has_gone_or_changed():

@@ -1,5 +1,7 @@
 """Kernwerk's error and warning types, and checks of settings."""
 
+import sys
+import warnings
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from numbers import Integral, Real
@@ -7,6 +9,8 @@ from typing import Any
 
 # Keeps a list of choices to about one line of a message.
 _MAX_LISTED = 12
+# A warning points at the first line outside these, which is the user's own.
+_LIBRARIES = ("kernwerk", "kernwerk_plugins", "torch", "torchmetrics", "sklearn", "contextlib")
 
 
 class KernwerkError(ValueError):
@@ -15,6 +19,14 @@ class KernwerkError(ValueError):
 
 class KernwerkWarning(UserWarning):
     """A result was computed, but may be misleading."""
+
+
+def warn(message: str, category: type[Warning] = KernwerkWarning) -> None:
+    """Issue a warning that points at the user's call, however deep in Kernwerk it arises."""
+    frame, level = sys._getframe(1), 2
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def list_some(items: Iterable[object], limit: int = 5, separator: str = ", ") -> str:

@@ -1,8 +1,6 @@
 """Small helpers that the core and plugins share: checks of settings, warnings, lists and seeded orders."""
 
 import inspect
-import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, wraps
 from typing import Annotated, Any, Literal, ParamSpec, TypeVar, get_args, get_origin, get_type_hints
@@ -12,7 +10,7 @@ import torch
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from torch import Tensor
 
-from kernwerk._errors import KernwerkError, KernwerkWarning, list_some, suggestion
+from kernwerk._errors import KernwerkError, list_some, suggestion, warn
 
 __all__ = ["Positive", "as_list", "check_settings", "list_some", "permutation", "validate_settings", "warn"]
 
@@ -21,17 +19,6 @@ R = TypeVar("R")
 
 #: The annotation of a setting that is above 0 and finite. pydantic's `PositiveFloat` allows infinity.
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-
-# A warning points at the first line outside these, which is the user's own.
-_LIBRARIES = ("kernwerk", "kernwerk_plugins", "torch", "torchmetrics", "sklearn", "contextlib")
-
-
-def warn(message: str, category: type[Warning] = KernwerkWarning) -> None:
-    """Issue a warning that points at the user's call, however deep in Kernwerk it arises."""
-    frame, level = sys._getframe(1), 2
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
 
 
 def as_list(value: Any) -> list[Any]:

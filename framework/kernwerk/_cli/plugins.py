@@ -11,8 +11,8 @@ from kernwerk._cli.showing import group_options, plugin_table
 from kernwerk._config.composition import compose, resolve_config
 from kernwerk._config.schemas import primary_config, store_schemas
 from kernwerk._errors import KernwerkError, check_choice, suggestion
+from kernwerk._registry.catalogue import KINDS
 from kernwerk._registry.discovery import components, error_text, installed, lookup
-from kernwerk._registry.hooks import KINDS
 from kernwerk._runs import terminal
 from kernwerk.testing import CheckResult, run_contracts
 

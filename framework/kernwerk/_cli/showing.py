@@ -17,9 +17,9 @@ from kernwerk._config.composition import compose_command, enter_first_job, resol
 from kernwerk._config.errors import short_config_errors
 from kernwerk._config.overrides import component_kind, first_job_overrides
 from kernwerk._errors import KernwerkError, check_choice
+from kernwerk._registry.catalogue import KINDS
+from kernwerk._registry.configs import escaped
 from kernwerk._registry.discovery import CONFIG_PACKAGE, YamlFile, components, installed
-from kernwerk._registry.hooks import KINDS
-from kernwerk._runs.same_run import escaped
 from kernwerk.report import Table
 
 _HELP = """\

@@ -42,10 +42,9 @@ from kernwerk._config.schemas import (
 )
 from kernwerk._errors import KernwerkError, check_choice
 from kernwerk._instantiate import TARGET, is_target
-from kernwerk._registry.components import NAME, expand, flatten, join
-from kernwerk._registry.discovery import components, installed, lookup, settings
-from kernwerk._registry.hooks import KINDS
-from kernwerk.utils import as_list
+from kernwerk._registry.catalogue import KINDS
+from kernwerk._registry.configs import NAME, expand, flatten, join
+from kernwerk._registry.discovery import components, installed, lookup
 
 #: The keys of run.yaml, which belong to the framework. All others are the task's.
 FRAMEWORK_KEYS = ("seed", "out", "resume", "overwrite", "logger", "sweep")
@@ -277,7 +276,8 @@ def _as_choice(group: str, names: list[str]) -> str:
 
 
 def _chosen_names(choice: str) -> list[str]:
-    items = as_list(parse_value(choice))
+    value = parse_value(choice)
+    items = value if isinstance(value, list) else [] if value is None else [value]
     return [item.text if isinstance(item, QuotedString) else str(item) for item in items]
 
 
@@ -369,7 +369,7 @@ def _prefer_command_line(draft: dict[str, Any], override: str, overridden: set[s
         return
     logger_file = installed().files.get(f"logger/{node.get(NAME)}")
     if group in KINDS and NAME in node:
-        own = {NAME, *settings(lookup(group, node[NAME]).cls)}
+        own = {NAME, *lookup(group, node[NAME]).settings}
     elif group == "logger" and logger_file:
         own = set(yaml.safe_load(logger_file.path.read_text("utf-8")))
     elif group == "logger":

@@ -14,9 +14,9 @@ from kernwerk._config.overrides import first_job_overrides, key_of, path_of
 from kernwerk._config.schemas import config_loader, load
 from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._instantiate import TARGET
-from kernwerk._registry.components import flatten
-from kernwerk._registry.discovery import components, settings
-from kernwerk._registry.hooks import KINDS
+from kernwerk._registry.catalogue import KINDS
+from kernwerk._registry.configs import flatten
+from kernwerk._registry.discovery import components
 
 #: The extra that provides each of Hydra's sweepers and launchers.
 _EXTRAS = {"optuna": "optuna", "joblib": "launchers", "submitit": "launchers"}
@@ -101,7 +101,7 @@ def _suggest_key(key: str, keys: list[str]) -> str:
     """Name the components that have this setting, or else the key that was most likely meant."""
     parent, _, name = key.rpartition(".")
     if parent in KINDS and parent in keys:
-        owners = [entry.name for entry in components(parent).values() if name in settings(entry.cls)]
+        owners = [entry.name for entry in components(parent).values() if name in entry.settings]
         if owners:
             return f"It belongs to {' and '.join(f'{parent}={owner}' for owner in owners)}."
     siblings = [each.rpartition(".")[2] for each in keys if each.rpartition(".")[0] == parent]

@@ -1,11 +1,9 @@
 """Converts overrides as users type them to Hydra's grammar, and quotes each value as its setting needs."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, is_dataclass
-from pathlib import Path
-from types import UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override, Quote, QuotedString
@@ -14,11 +12,11 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from kernwerk._errors import KernwerkError
-from kernwerk._registry.components import flatten
-from kernwerk._registry.discovery import Setting, components, settings
-from kernwerk._registry.hooks import KINDS
+from kernwerk._registry.catalogue import KINDS, Setting
+from kernwerk._registry.configs import flatten
+from kernwerk._registry.discovery import components
 
-_ANYTHING = [Any, type(None)]
+_ANYTHING = [["other"], ["None"]]
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
 # A quoted text at the start of an item, an escaped comma, or any one character.
 _TOKEN = re.compile(r"""(?<![^\[{(,:\s])(?:'(?:\\.|[^'])*'|"(?:\\.|[^"])*")|\\,|.""", re.DOTALL)
@@ -38,7 +36,7 @@ def to_hydra_override(word: str, sweeping: bool, untyped: bool = False) -> str:
         name = key.lstrip("+")
         # Elsewhere, as in solver.optimizer=adam,sgd, a comma is more likely a sweep that lacks its -m.
         keeps_commas = name != "out" and (name.startswith("data.") or "." not in name)
-        accepts = _AcceptedTypes.from_annotations(_ANYTHING if untyped else _annotations(name))
+        accepts = _AcceptedTypes.union(_ANYTHING if untyped else _types_of(name))
         value = _quote_as_needed(value, accepts, sweeping, keeps_commas)
     parsed = _parse(key + equals + value)
     if parsed is None:
@@ -113,26 +111,22 @@ def _parse(text: str) -> Override | None:
 
 def _settings_named(kind: str, name: str) -> list[Setting]:
     """That setting, in each component of this kind that has it."""
-    owners = [settings(entry.cls) for entry in components(kind).values()] if kind in KINDS else []
+    owners = [entry.settings for entry in components(kind).values()] if kind in KINDS else []
     return [owner[name] for owner in owners if name in owner]
 
 
-def _annotations(key: str) -> list[Any]:
-    """The key's annotation, in each component or task that has it."""
+def _types_of(key: str) -> list[list[str]]:
+    """The types that the key accepts, in each component or task that has it."""
     parent, _, name = key.rpartition(".")
     if key == "out":
-        return [str]
+        return [["str"]]
     if not parent:
-        return [] if key in KINDS else [setting.annotation for setting in _settings_named("task", key)]
+        return [] if key in KINDS else [setting.types for setting in _settings_named("task", key)]
     if parent.partition(".")[0] in ("trainer", "logger"):  # Their keys are Lightning's and wandb's.
         return _ANYTHING
-    found = _settings_named(component_kind(parent) or parent, name)
-    # A task describes the keys of a plain mapping with a dataclass, as in Annotated[dict, Keys].
-    for setting in _settings_named("task", parent):
-        for keys in getattr(setting.annotation, "__metadata__", ()):
-            if isinstance(keys, type) and is_dataclass(keys) and name in settings(keys):
-                found.append(settings(keys)[name])
-    return [setting.annotation for setting in found]
+    found = [setting.types for setting in _settings_named(component_kind(parent) or parent, name)]
+    mappings = [setting.types_by_key for setting in _settings_named("task", parent)]
+    return found + [types[name] for types in mappings if name in types]
 
 
 def component_kind(key: str) -> str | None:
@@ -152,41 +146,24 @@ def component_kind(key: str) -> str | None:
 class _AcceptedTypes:
     """The union of the types that all settings of one name accept."""
 
-    types: frozenset[Any]
+    types: frozenset[str]
     #: Text for one component and something else for another, as data.features is.
     mixed: bool = False
 
     @classmethod
-    def from_annotations(cls, annotations: Sequence[Any]) -> "_AcceptedTypes":
-        each = [cls(frozenset(_types(annotation))) for annotation in annotations]
+    def union(cls, types: Sequence[Sequence[str]]) -> "_AcceptedTypes":
+        each = [cls(frozenset(own)) for own in types]
         texts = [one for one in each if one.text]
         return cls(frozenset().union(*(one.types for one in texts or each)), 0 < len(texts) < len(each))
 
     @property
     def text(self) -> bool:
         """Whether the value is free text, such as a path, a column name or a missing-value code."""
-        return str in self.types and self.types <= {str, float, list, dict, type(None)}
+        return "str" in self.types and "other" not in self.types
 
     @property
     def null(self) -> bool:
-        return type(None) in self.types
-
-
-def _types(annotation: Any) -> Iterator[Any]:
-    """The plain types in an annotation, such as list and str for Sequence[Path]."""
-    origin, parts = get_origin(annotation) or annotation, get_args(annotation)
-    if origin is Annotated:
-        yield from _types(parts[0])
-    elif origin in (Union, UnionType, list, tuple, Sequence) and parts:
-        if origin in (list, tuple, Sequence):
-            yield list
-        for part in parts:
-            if part is not ...:
-                yield from _types(part)
-    elif origin is Literal:
-        yield from (type(None) if part is None else Literal for part in parts)
-    else:
-        yield {Mapping: dict, Path: str}.get(origin, origin)
+        return "None" in self.types
 
 
 # Quoting
@@ -208,7 +185,7 @@ def _quote_one(value: str, accepts: _AcceptedTypes, sweeping: bool) -> str:
         is_call = len(_split(value)) == 1  # As range(5) is.
         return value if is_call and (sweeping or not accepts.text) else quote(value)
     is_list = value.startswith("[") and _split(value, ends=True) == [value]
-    if is_list and (list in accepts.types or not accepts.text):
+    if is_list and ("list" in accepts.types or not accepts.text):
         return _quote_list(value, accepts, parses=parsed is not None)
     if parsed is None:
         return quote(value) if _interpolates(value) else _quote_literally(value)
@@ -221,7 +198,7 @@ def _quote_list(value: str, accepts: _AcceptedTypes, parses: bool) -> str:
     if parses and not accepts.text:
         return value
     items = _split(value[1:-1]) if value[1:-1].strip() else []
-    quoted = [_quote_one(item, _AcceptedTypes(accepts.types - {type(None)}), False) for item in items]
+    quoted = [_quote_one(item, _AcceptedTypes(accepts.types - {"None"}), False) for item in items]
     return value if parses and quoted == items else f"[{','.join(quoted)}]"
 
 
@@ -236,11 +213,11 @@ def _quote_text(value: str, parsed: Any, accepts: _AcceptedTypes) -> str:
         is_wanted = accepts.null and value == "null"
     elif isinstance(parsed, dict):
         # Hydra cannot put a mapping in the place of a list, so a setting that takes both reads it from text.
-        is_wanted = dict in accepts.types and list not in accepts.types
+        is_wanted = "dict" in accepts.types and "list" not in accepts.types
     else:
         # As a number, 2024_01 would become 202401, and 1.50 would become 1.5.
         is_number = type(parsed) in (int, float) and not value.isalpha()
-        is_wanted = is_number and (float in accepts.types or accepts.mixed)
+        is_wanted = is_number and ("float" in accepts.types or accepts.mixed)
     return value if is_wanted else quote(value)
 
 

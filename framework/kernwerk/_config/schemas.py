@@ -20,20 +20,9 @@ from omegaconf import DictConfig, OmegaConf
 from kernwerk._config.overrides import key_of, path_of
 from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._instantiate import TARGET, is_target
-from kernwerk._registry.components import NAME
-from kernwerk._registry.discovery import (
-    CONFIG_PACKAGE,
-    REQUIRED,
-    Entry,
-    components,
-    error_text,
-    installed,
-    lookup,
-    settings,
-)
-from kernwerk._registry.hooks import KINDS, PROJECT
-from kernwerk._registry.stored import upgrade_run_config
-from kernwerk._storage.upgrade import format_of_config
+from kernwerk._registry.catalogue import KINDS, PROJECT, REQUIRED, Entry
+from kernwerk._registry.configs import NAME
+from kernwerk._registry.discovery import CONFIG_PACKAGE, components, error_text, installed, lookup
 
 #: A task's primary config is stored under this and its name.
 TASK_PREFIX = "task_"
@@ -49,7 +38,7 @@ def store_schemas(config_path: Path | None = None, config_dir: Path | None = Non
     _ConfigSearchPath.config_dir = config_dir.resolve() if config_dir else None
     Plugins.instance().register(_ConfigSearchPath)
     # Plain dicts, not dataclasses: OmegaConf's types are narrower than Python's, so values are checked later.
-    for kind in KINDS.keys() - {"task"}:
+    for kind in {*KINDS} - {"task"}:
         for entry in list(components(kind).values()):
             try:
                 _store_option(kind, entry.name, {NAME: entry.name}, entry.package)
@@ -92,7 +81,7 @@ def _store_primary(task: Entry) -> str:
     file = installed().files.get(task.name)
     if file and file.package in (PROJECT, task.package):
         # The file chooses the components, and the constructor adds the plain settings that have a default.
-        plain = {key: s.default for key, s in settings(task.cls).items() if s.default != REQUIRED}
+        plain = {key: s.default for key, s in task.settings.items() if s.default != REQUIRED}
         schema = {"defaults": ["_self_", task.name], **plain}
     else:
         schema["defaults"] = ["run", *schema["defaults"], {"experiment": None}]
@@ -103,7 +92,7 @@ def _store_primary(task: Entry) -> str:
 def _schema(entry: Entry, given: Mapping[str, Any], option: str, provider: str) -> dict[str, Any]:
     """A component's settings as a Hydra config. Those that are components go into its defaults list."""
     defaults: list[Any] = ["_self_"]
-    known = settings(entry.cls)
+    known = entry.settings
     schema = {"defaults": defaults, NAME: entry.name, **{key: s.default for key, s in known.items()}, **given}
     for key, setting in known.items():
         if setting.kind is None or setting.many:
@@ -114,9 +103,8 @@ def _schema(entry: Entry, given: Mapping[str, Any], option: str, provider: str) 
             _store_option(setting.kind, chosen, config, provider)
         group = setting.kind if entry.kind == "task" and key == setting.kind else f"/{setting.kind}@{key}"
         defaults.append({group: chosen})
-    default_loss = getattr(entry.cls, "default_loss", None)
-    if default_loss:
-        defaults.append({"override /loss@_global_.loss": default_loss})
+    if entry.default_loss:
+        defaults.append({"override /loss@_global_.loss": entry.default_loss})
     return schema
 
 
@@ -210,6 +198,9 @@ class ConfigFile:
 
     def _prepare_rerun(self, words: list[str]) -> dict[str, Any]:
         """A rerun gets a new folder, unless the command line asks to reuse that of the file."""
+        from kernwerk._registry.stored import upgrade_run_config
+        from kernwerk._storage.upgrade import format_of_config
+
         if "experiment" in map(key_of, words):
             raise KernwerkError(
                 f"{self.path} has every setting, so an experiment has no effect. Leave it out."

@@ -18,7 +18,7 @@ from kernwerk._interfaces.model import Model, ModelFactory, cast_model, device_o
 from kernwerk._prediction.calibration import Calibration
 from kernwerk._prediction.corrections import Correction, Trend
 from kernwerk._registry.components import build
-from kernwerk._registry.objects import objects_in
+from kernwerk._registry.configs import objects_in
 from kernwerk._registry.stored import upgrade_model_config
 from kernwerk._storage.checkpoint import Checkpoint
 

@@ -32,7 +32,7 @@ from kernwerk._prediction.modules import (
     require_trust,
     restore_model,
 )
-from kernwerk._registry.objects import to_primitives
+from kernwerk._registry.configs import to_primitives
 from kernwerk._storage.checkpoint import Checkpoint
 from kernwerk._storage.upgrade import input_range, upgrade_model
 from kernwerk._tables import Reading, numeric_columns

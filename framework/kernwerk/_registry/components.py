@@ -1,7 +1,6 @@
 """From a component's config to the component.
 
-`_build` has the three steps: resolve the class and its settings, validate the settings, and construct. The
-last part of this file reads configs without building them.
+`_build` has the three steps: resolve the class and its settings, validate the settings, and construct.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +11,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from torch import nn
 
 from kernwerk._data.dataset import DataAdapter
-from kernwerk._errors import KernwerkError, check_choice, suggestion
+from kernwerk._errors import KernwerkError, check_choice
 from kernwerk._instantiate import (
     TARGET,
     check_keywords,
@@ -26,20 +25,19 @@ from kernwerk._instantiate import (
 )
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.model import ModelFactory, ModuleAdapter
-from kernwerk._registry.discovery import REQUIRED, Setting, is_required, lookup, settings
-from kernwerk._registry.hooks import KINDS
-from kernwerk._registry.objects import (
-    OBJECT,
-    DeferredFactory,
-    ModuleFactory,
-    adapt_object,
-    call_module_maker,
+from kernwerk._registry.catalogue import KINDS, REQUIRED, Setting, is_required
+from kernwerk._registry.configs import (
+    NAME,
+    complete,
+    fill_defaults,
+    is_object,
+    join,
     objects_in,
-    to_primitives,
 )
+from kernwerk._registry.discovery import lookup
+from kernwerk._registry.hooks import INTERFACES, annotations, settings
+from kernwerk._registry.objects import DeferredFactory, ModuleFactory, adapt_object, call_module_maker
 from kernwerk.utils import parse_setting
-
-NAME = "_name_"
 
 
 def build(kind: str, config: Any) -> Any:
@@ -64,19 +62,19 @@ def build(kind: str, config: Any) -> Any:
     """
     check_choice("kind of component", kind, KINDS)
     path = "" if kind == "task" else kind
-    return _build(kind, _complete(kind, config, path), path)
+    return _build(kind, complete(kind, config, path), path)
 
 
 def _build(kind: str, config: Any, path: str) -> Any:
-    """Build from a config that `_complete` has returned. `path` is its dotted key, for messages."""
-    if _is_object(kind, config) and not _implements(kind, config):
+    """Build from a config that `complete` has returned. `path` is its dotted key, for messages."""
+    if is_object(kind, config) and not _implements(kind, config):
         return adapt_object(kind, config, path)
 
     # Resolve the class, and a value for each of its settings.
     cls, name, values = _resolve(kind, config, path)
     if is_target(config) and ("_args_" in config or not _implements(kind, cls)):
         return _build_with_hydra(kind, cls, config, path)
-    values = fill_defaults(cls, values, path)
+    values = fill_defaults(settings(cls), values, path)
     recursive = is_target(config) and config.get("_recursive_", True)
 
     # Validate the values, and build those that are components themselves.
@@ -107,57 +105,15 @@ def _resolve(kind: str, config: Any, path: str) -> tuple[Any, str, dict[str, Any
         )
     if not is_target(config):
         entry = lookup(kind, config[NAME])
-        return entry.cls, entry.name, {key: config[key] for key in settings(entry.cls)}
+        return entry.cls, entry.name, {key: config[key] for key in entry.settings}
     target, given = locate(config, path), keywords(config)
     # Any model takes a feature_layer. If its constructor does not, the adapter does.
     check_keywords(target, [key for key in given if (kind, key) != ("model", "feature_layer")], path)
     return target, config[TARGET], given
 
 
-def _complete(kind: str, config: Any, path: str) -> Any:
-    """A registered component's config with all its defaults. A `_target_` or an object stays as it is."""
-    if _is_object(kind, config):
-        return config
-    given = dict(config) if isinstance(config, Mapping) else {NAME: config}
-    if is_target(given) and NAME in given:
-        raise KernwerkError(
-            f"{path} has both the {kind} {given[NAME]!r} and a {TARGET}. In a YAML file, drop the "
-            f"first with `- override /{kind}: null` under defaults."
-        )
-    if is_target(given) or OBJECT in given:
-        return given
-    if NAME not in given:
-        raise KernwerkError(f"{path} needs the name of a {kind}, as in {{{NAME}:NAME,...}}.")
-    entry = lookup(kind, given.pop(NAME))
-    known = settings(entry.cls)
-    for key in given.keys() - known.keys():
-        raise KernwerkError(f"The {kind} {entry.name!r} has no setting {key!r}. {suggestion(key, known)}")
-    return {NAME: entry.name, **fill_defaults(entry.cls, given, path)}
-
-
-def fill_defaults(cls: type, given: Mapping[str, Any], path: str) -> dict[str, Any]:
-    """The given values with the class's defaults, and with those of each component among them."""
-    values = {key: setting.default for key, setting in settings(cls).items()} | dict(given)
-    for key, setting in settings(cls).items():
-        value, where = values[key], join(path, key)
-        if setting.kind is None or value is None or is_required(value):
-            continue
-        if setting.many:
-            items = value if isinstance(value, list | tuple) else [value]
-            values[key] = [_complete(setting.kind, item, f"{where}.{i}") for i, item in enumerate(items)]
-        else:
-            values[key] = _complete(setting.kind, value, where)
-    return values
-
-
-def _is_object(kind: str, config: Any) -> bool:
-    if isinstance(config, list | tuple):  # A list of samples is a data set, as it is to a DataLoader.
-        return kind == "data"
-    return not isinstance(config, Mapping | str | int | float | None)
-
-
 def _implements(kind: str, cls: Any) -> bool:
-    return isinstance(cls, type) and issubclass(cls, KINDS[kind][1])
+    return isinstance(cls, type) and issubclass(cls, INTERFACES[kind])
 
 
 # Validating
@@ -167,21 +123,21 @@ def validate_arguments(
     cls: type, values: Mapping[str, Any], path: str, recursive: bool = False
 ) -> dict[str, Any]:
     """The constructor's arguments: each value converted to its annotated type, or built as a component."""
-    known, untyped = settings(cls), Setting(Any, REQUIRED)
     return {
-        key: _validate_argument(known.get(key, untyped), value, join(path, key), recursive)
-        for key, value in values.items()
+        key: _validate_argument(cls, key, value, join(path, key), recursive) for key, value in values.items()
     }
 
 
-def _validate_argument(setting: Setting, value: Any, path: str, recursive: bool) -> Any:
+def _validate_argument(cls: type, key: str, value: Any, path: str, recursive: bool) -> Any:
+    setting = settings(cls).get(key, Setting(REQUIRED))
+    annotation = annotations(cls).get(key, Any) if key in settings(cls) else Any
     if value is None and setting.default is None:
         return None
     if setting.kind is None:
-        value = _instantiate_targets(setting.annotation, value, path, recursive)
+        value = _instantiate_targets(annotation, value, path, recursive)
         if isinstance(value, partial):
             check_keywords(value.func, value.keywords, path)
-        return parse_setting(setting.annotation, value, path)
+        return parse_setting(annotation, value, path)
     if value is None:
         raise KernwerkError(f"{path} cannot be null. Name a {setting.kind}.")
     if setting.many:
@@ -265,37 +221,3 @@ def _is_loss_function(target: Callable[..., Any], config: Mapping[str, Any]) -> 
     if isinstance(target, type):
         return False
     return parameters_of(target) is None or len(missing_arguments(target, config)) >= 2
-
-
-# Reading configs
-
-
-def expand(kind: str, config: Any, path: str) -> dict[str, Any]:
-    """Write out a config with every default, so that it means the same in later releases.
-
-    The result holds only primitives. No `_target_` is imported. A Python object is recorded by its name, and
-    cannot be rebuilt from the result.
-    """
-    return to_primitives(_complete(kind, config, path))
-
-
-def name_of(config: Mapping[str, Any]) -> str:
-    """The short name of an expanded config's component, for titles."""
-    return str(config[TARGET]).rpartition(".")[2] if is_target(config) else config[NAME]
-
-
-def join(path: str, key: str) -> str:
-    return f"{path}.{key}" if path else key
-
-
-def flatten(config: Mapping[str, Any], path: str = "") -> dict[str, Any]:
-    """Dotted keys, as on the command line: a component's name stands under its own key."""
-    flat = {}
-    for key, value in config.items():
-        if isinstance(value, Mapping):
-            flat.update(flatten(value, join(path, key)))
-        elif key == NAME:
-            flat[path or "task"] = value
-        else:
-            flat[join(path, key)] = value
-    return flat

@@ -1,13 +1,10 @@
-"""Python objects as components: adapted to Kernwerk's interfaces, and described in a stored config."""
+"""Python objects as components, adapted to Kernwerk's interfaces."""
 
-import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum
 from functools import partial
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from kernwerk._data.dataset import as_dataset
@@ -16,12 +13,9 @@ from kernwerk._instantiate import missing_arguments
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.loss import LossAdapter
 from kernwerk._interfaces.model import Model, ModelFactory, ModuleAdapter, as_model
-from kernwerk._registry.hooks import KINDS
+from kernwerk._registry.hooks import INTERFACES
 
 _ALTERNATIVES = {"model": " or any torch.nn.Module", "loss": " or a function of (prediction, target)"}
-
-#: The key of an object's import path. Unlike a `_target_`, it is never imported.
-OBJECT = "_object_"
 
 
 @dataclass(frozen=True)
@@ -55,7 +49,7 @@ class ModuleFactory(ModelFactory):
 
 def adapt_object(kind: str, given: Any, path: str) -> Any:
     """Adapt an object to the kind's interface. A model becomes a `ModelFactory`."""
-    interface = KINDS[kind][1]
+    interface = INTERFACES[kind]
     if kind == "model" and isinstance(given, nn.Module):
         cls = type(given) if isinstance(given, Model) else ModuleAdapter
         return ModuleFactory(cls, {}, partial(_constant, given))
@@ -88,33 +82,3 @@ def call_module_maker(make: Callable[..., object], path: str, shape: Shape) -> o
     except Exception as error:  # The user's constructor may raise anything, as under Hydra.
         reason = " ".join(str(error).split()).removesuffix(".")
         raise KernwerkError(f"{path} cannot be built: {type(error).__name__}: {reason}.") from error
-
-
-def to_primitives(value: Any) -> Any:
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if isinstance(value, Mapping):
-        return {to_primitives(key): to_primitives(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | range):
-        return [to_primitives(item) for item in value]
-    if isinstance(value, np.generic | np.ndarray):
-        return to_primitives(value.tolist())
-    if isinstance(value, Enum):
-        return to_primitives(value.value)
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, partial):
-        return {**to_primitives(value.keywords), **to_primitives(value.func)}
-    if isinstance(value, ModelFactory):
-        return to_primitives(value.cls)
-    named = value if hasattr(value, "__qualname__") and hasattr(value, "__name__") else type(value)
-    return {"_name_": named.__name__, OBJECT: f"{getattr(named, '__module__', '')}.{named.__qualname__}"}
-
-
-def objects_in(config: Any) -> Iterator[str]:
-    """The import path of every object that a config describes, at any depth."""
-    if isinstance(config, Mapping) and OBJECT in config:
-        yield str(config[OBJECT])
-    elif isinstance(config, Mapping | list | tuple):
-        for part in config.values() if isinstance(config, Mapping) else config:
-            yield from objects_in(part)

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from kernwerk._errors import KernwerkError
 from kernwerk._instantiate import TARGET, is_target, targets_in
-from kernwerk._registry.components import NAME, join
-from kernwerk._registry.discovery import Entry, installed, lookup, settings
-from kernwerk._registry.hooks import PROJECT
-from kernwerk._registry.objects import OBJECT, objects_in
+from kernwerk._registry.catalogue import PROJECT, Entry
+from kernwerk._registry.configs import NAME, OBJECT, join, objects_in
+from kernwerk._registry.discovery import installed, lookup
+from kernwerk._registry.hooks import settings
 from kernwerk_conf import TAKEN_NAMES
 
 # These change no result, and a run that ran out of memory must be able to resume with fewer workers.
@@ -54,7 +54,7 @@ def _upgrade_names(kind: str, config: Any, format_version: int, preferred: Colle
         return config
     entry = _find_meant(owner, config.keys() - {NAME}, format_version, preferred)
     config = {**config, NAME: entry.name}
-    for key, setting in settings(entry.cls).items():
+    for key, setting in entry.settings.items():
         if setting.kind and config.get(key):
             upgrade = partial(
                 _upgrade_names, setting.kind, format_version=format_version, preferred=preferred
@@ -74,9 +74,9 @@ def _find_meant(owner: Entry, keys: set[str], format_version: int, preferred: Co
     if was_free:
         owner_fits = built_in_keys is not None and keys == set(built_in_keys.split())
     else:
-        owner_fits = keys <= settings(owner.cls).keys()
+        owner_fits = keys <= owner.settings.keys()
     for entry in installed().shadowed_by(owner):
-        own_keys = settings(entry.cls).keys()
+        own_keys = entry.settings.keys()
         won_then = was_free and keys == own_keys
         if keys <= own_keys and (won_then or entry.package in preferred or not owner_fits):
             return entry
@@ -95,7 +95,7 @@ def packages(kind: str, config: Mapping[str, Any]) -> set[str]:
         return found
     entry = lookup(kind, config[NAME])
     found.add(entry.package)
-    for key, setting in settings(entry.cls).items():
+    for key, setting in entry.settings.items():
         if setting.kind and config.get(key):
             for part in config[key] if setting.many else [config[key]]:
                 found |= packages(setting.kind, part)

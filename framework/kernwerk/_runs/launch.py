@@ -23,7 +23,7 @@ from torch import distributed
 from kernwerk._distributed.devices import Devices
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
-from kernwerk._registry.components import NAME, flatten
+from kernwerk._registry.configs import NAME, flatten
 from kernwerk._runs.same_run import task_class
 from kernwerk._runs.stopping import INTERRUPTED, TERMINATED
 from kernwerk._storage.writing import atomic_write

@@ -16,7 +16,7 @@ from pytorch_lightning.utilities.exceptions import SIGTERMException
 from kernwerk._errors import KernwerkError
 from kernwerk._instantiate import TARGET, instantiate, is_target, locate, parameters_of
 from kernwerk._interfaces.task import Result
-from kernwerk._registry.components import NAME
+from kernwerk._registry.configs import NAME
 from kernwerk._runs.stopping import INTERRUPTED, TERMINATED
 from kernwerk._runs.wandb_logger import RunWandbLogger, wandb_session
 from kernwerk._runs.wandb_options import WandbOptions

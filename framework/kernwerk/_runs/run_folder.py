@@ -15,7 +15,7 @@ from typing import Any
 import yaml
 
 from kernwerk._errors import KernwerkError
-from kernwerk._registry.components import NAME
+from kernwerk._registry.configs import NAME
 from kernwerk._runs.same_run import find_difference, read_run_config, same_run, task_class, write_config
 from kernwerk._storage.checkpoint import read_checkpoint
 from kernwerk._storage.folder import (

@@ -6,7 +6,6 @@ resume=true compares the task's `identity_keys`. A sweep compares hashes of all 
 import hashlib
 import json
 import os
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +17,7 @@ from omegaconf import OmegaConf
 from kernwerk._data.images import IMAGE_SUFFIXES
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.task import Task
-from kernwerk._registry.components import NAME, expand, flatten
+from kernwerk._registry.configs import NAME, escaped, expand, flatten, unescaped
 from kernwerk._registry.discovery import installed, lookup
 from kernwerk._registry.stored import Difference, first_difference, for_resuming, upgrade_run_config
 from kernwerk._storage.checkpoint import FORMAT_VERSION, read_checkpoint
@@ -70,7 +69,7 @@ def read_stored_run(folder: Path) -> dict[str, Any]:
         return read_checkpoint(folder)
     text = (folder / CONFIG).read_text("utf-8")
     content = yaml.safe_load(text)
-    config = _unescaped(content) if isinstance(content, dict) else {}
+    config = unescaped(content) if isinstance(content, dict) else {}
     if (folder / CHECKPOINT).exists():
         with suppress(KernwerkError):  # It is damaged, which matters only to a task that reads it.
             checkpoint = read_checkpoint(folder)
@@ -84,23 +83,6 @@ def write_config(folder: Path, config: dict[str, Any]) -> str:
     text = OmegaConf.to_yaml(escaped(config))
     write_text(folder / CONFIG, f"{FORMAT_COMMENT} {FORMAT_VERSION}\n{text}")
     return text
-
-
-def escaped(config: Any) -> Any:
-    """Escape each `${`, which Hydra would resolve in a rerun. Backslashes before it are doubled."""
-    return _substitute(config, r"(\\*)\$\{", r"\1\1\\${")
-
-
-def _unescaped(config: Any) -> Any:
-    return _substitute(config, r"(?<!\\)(\\*)\1\\\$\{", r"\1${")
-
-
-def _substitute(value: Any, pattern: str, replacement: str) -> Any:
-    if isinstance(value, dict):
-        return {key: _substitute(item, pattern, replacement) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_substitute(item, pattern, replacement) for item in value]
-    return re.sub(pattern, replacement, value) if isinstance(value, str) else value
 
 
 def job_settings(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,8 +8,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
 from kernwerk._errors import KernwerkError
 
 INTERRUPTED, TERMINATED = 128 + signal.SIGINT, 128 + signal.SIGTERM
@@ -84,8 +82,10 @@ def short_memory_errors() -> Iterator[None]:
 
 
 def _is_failed_allocation(error: BaseException) -> bool:
+    from torch import OutOfMemoryError
+
     return (
-        isinstance(error, MemoryError | torch.OutOfMemoryError)
+        isinstance(error, MemoryError | OutOfMemoryError)
         or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
         or (not isinstance(error, KernwerkError) and _ALLOCATION_FAILURE.search(str(error)) is not None)
     )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from kernwerk._errors import KernwerkError
 from kernwerk._instantiate import TARGET, is_target
 from kernwerk._interfaces.task import Result
-from kernwerk._registry.components import NAME, flatten
+from kernwerk._registry.configs import NAME, flatten
 from kernwerk._runs.wandb_options import WandbOptions, parse_wandb_options
 from kernwerk._storage.folder import WANDB_ID, has_run_files
 from kernwerk._storage.writing import quiet_writer_threads

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, StrictBool, ValidationError
 
 from kernwerk._errors import KernwerkError, check_choice
-from kernwerk._registry.components import NAME, flatten
+from kernwerk._registry.configs import NAME, flatten
 from kernwerk._storage.folder import JOB_RECORD, SWEEP_CONFIG, final_folder, read_wandb_id
 from kernwerk.utils import as_list, check_settings
 

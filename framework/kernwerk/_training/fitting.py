@@ -31,9 +31,9 @@ from kernwerk._prediction.calibration import synthesise_outputs
 from kernwerk._prediction.corrections import Offset, Trend
 from kernwerk._prediction.pipeline import describe_preprocessing
 from kernwerk._prediction.predictor import Predictor, pipeline_of
-from kernwerk._registry.components import build, expand
+from kernwerk._registry.components import build
+from kernwerk._registry.configs import expand, objects_in, to_primitives
 from kernwerk._registry.metrics import Metrics, build_metrics
-from kernwerk._registry.objects import objects_in, to_primitives
 from kernwerk._registry.stored import packages
 from kernwerk._storage.checkpoint import FORMAT_VERSION
 from kernwerk._storage.upgrade import FORMAT_3

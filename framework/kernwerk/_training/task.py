@@ -10,7 +10,8 @@ from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import ModelFactory
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Result, Run, Task
-from kernwerk._registry.components import build, name_of
+from kernwerk._registry.components import build
+from kernwerk._registry.configs import name_of
 from kernwerk._registry.metrics import build_metrics
 from kernwerk._storage.folder import CHECKPOINT
 from kernwerk._storage.upgrade import FORMAT_3

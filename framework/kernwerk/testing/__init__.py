@@ -10,7 +10,7 @@ import torch
 
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._registry.discovery import error_text
-from kernwerk._registry.hooks import KINDS
+from kernwerk._registry.hooks import INTERFACES
 from kernwerk.testing._contracts import (
     DATA_CONTRACTS,
     KERNEL_CONTRACTS,
@@ -76,7 +76,7 @@ class CheckResult:
 
 
 def run_contracts(cls: type, given: dict[str, Any]) -> CheckResult:
-    kinds = [kind for kind, (_, base) in KINDS.items() if isinstance(cls, type) and issubclass(cls, base)]
+    kinds = [kind for kind, base in INTERFACES.items() if isinstance(cls, type) and issubclass(cls, base)]
     if not kinds:
         raise KernwerkError(
             f"Give a subclass of Kernel, Loss, Model, Solver, Dataset or Task, not {cls!r}. "

@@ -24,7 +24,8 @@ from kernwerk._interfaces.kernel import Kernel
 from kernwerk._interfaces.loss import Loss, fit_loss, loss_on
 from kernwerk._interfaces.model import Model
 from kernwerk._interfaces.solver import check_held_out_residuals
-from kernwerk._registry.discovery import error_text, lookup, settings
+from kernwerk._registry.discovery import error_text, lookup
+from kernwerk._registry.hooks import settings
 from kernwerk.testing._subject import (
     ATOL,
     FIELD,

@@ -17,9 +17,11 @@ from kernwerk._interfaces.data import Shape, Split
 from kernwerk._interfaces.model import Model, restore
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
-from kernwerk._registry.components import fill_defaults, validate_arguments
-from kernwerk._registry.discovery import Setting, components, is_required, settings
-from kernwerk._registry.hooks import PROJECT
+from kernwerk._registry.catalogue import PROJECT, Setting, is_required
+from kernwerk._registry.components import validate_arguments
+from kernwerk._registry.configs import fill_defaults
+from kernwerk._registry.discovery import components
+from kernwerk._registry.hooks import annotations, settings
 from kernwerk._storage.checkpoint import FORMAT_VERSION, read_checkpoint
 from kernwerk._training.options import TrainerOptions
 from kernwerk_conf import EXAMPLE_COMPONENTS
@@ -61,8 +63,8 @@ class Subject:
         values = deepcopy(dict(self.given))
         for key, setting in settings(self.cls).items():
             if is_required(values.get(key, setting.default)):
-                values[key] = _example_value(key, setting)
-        return validate_arguments(self.cls, fill_defaults(self.cls, values, ""), "")
+                values[key] = _example_value(key, setting, annotations(self.cls).get(key))
+        return validate_arguments(self.cls, fill_defaults(settings(self.cls), values, ""), "")
 
     def partners(self, kind: str) -> dict[str, "Subject"]:
         """Components to try this one with: those of its own package, and then the built-in ones."""
@@ -78,10 +80,10 @@ def examples_of(cls: type) -> list[Any]:
     return list(examples) if isinstance(examples, list | tuple) else [examples]
 
 
-def _example_value(key: str, setting: Setting) -> Any:
+def _example_value(key: str, setting: Setting, annotation: Any) -> Any:
     if setting.kind:
         return EXAMPLE_COMPONENTS[setting.kind] if setting.many else EXAMPLE_COMPONENTS[setting.kind][0]
-    value = _value_of(setting.annotation)
+    value = _value_of(annotation)
     if value is None:
         raise ContractViolation(f"{key} is required, and its annotation suggests no value.")
     return value
