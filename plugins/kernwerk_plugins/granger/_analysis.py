@@ -56,7 +56,7 @@ Switch = bool | Literal["auto", 0, 1]
 
 
 # This signature is the one list of the settings. The task `granger` takes its config keys from it.
-@torch.no_grad()
+@torch.inference_mode()
 def granger(
     frame: Any,
     lags: PositiveInt | Literal["auto"] = "auto",

@@ -261,7 +261,7 @@ class Controls:
 
     def project_out(self, v: Tensor) -> Tensor:
         v = self._centre(v)
-        return residualise(v, self.basis.to(v.dtype)) if self.basis.shape[1] else v
+        return residualise(v, self.basis) if self.basis.shape[1] else v
 
     def _centre(self, v: Tensor) -> Tensor:
         if self._levels == 1:

@@ -19,7 +19,6 @@ from kernwerk_plugins.granger._design import MAX_OUTPUTS, fold_count, max_featur
 from kernwerk_plugins.granger._leaks import SMOOTHING
 from kernwerk_plugins.granger._messages import Messages, format_count, format_names
 from kernwerk_plugins.granger._panel import Panel, means_by
-from kernwerk_plugins.granger._regression import product_bytes
 from kernwerk_plugins.granger._significance import EdgeTests
 from kernwerk_plugins.granger._sparse import SparseModel, clearly_better
 from kernwerk_plugins.hsic import cka, hsic_test
@@ -77,8 +76,6 @@ class MemoryPlan:
         entries = (
             fold_count(rows) * features * (3 * rows + min(features, 2 * rows) + _COEFFICIENT_ARRAYS * own)
         )
-        if self.kernels > 1 and 2 * lags * len(sizes) <= rows:  # Shorter series get no tests.
-            entries += product_bytes(rows, outputs, lags, own) / 8
         return 8.0 * entries
 
     def fits(self, lags: int) -> bool:

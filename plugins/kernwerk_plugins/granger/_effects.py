@@ -49,7 +49,7 @@ def estimate_effects(regression: Regression) -> Effects:
     found = Effects(
         design, blank[0] + 1, blank[1], blank[2], blank[3], blank[4], blank[5], blank[6:].transpose(0, 1)
     )
-    rest, units = regression.residualise(regression.columns), _Units(regression)
+    rest, units = regression.rest_of(regression.columns), _Units(regression)
     for causes in regression.batches():
         _estimate_additive(regression, causes, causes.given_others(regression.columns, rest), units, found)
     _estimate_products(regression, units, found)
@@ -116,9 +116,9 @@ def _values(design: Design, node: int) -> tuple[Tensor, Tensor]:
 def _bin_means(design: Design, node: int) -> tuple[Tensor, Tensor]:
     """The means of `_values` in each bin. Equal values share one, so the last is repeated as needed."""
     values, features = _values(design, node)
-    ordered = values.sort().values
-    ranks = sum(torch.searchsorted(ordered, values, side=side) for side in ("left", "right"))
-    bins = (ranks * _BINS // (2 * len(values))).unique(return_inverse=True)[1]  # type: ignore[union-attr]
+    _, places, ties = values.unique(return_inverse=True, return_counts=True)
+    twice_ranks = 2 * ties.cumsum(0) - ties
+    bins = (twice_ranks * _BINS // (2 * len(values))).unique_consecutive(return_inverse=True)[1][places]
     counts = bins.bincount()
     sums = values.new_zeros(len(counts), 1 + features.shape[1])
     means = sums.index_add_(0, bins, torch.column_stack([values, features])) / counts[:, None]

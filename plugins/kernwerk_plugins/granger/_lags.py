@@ -16,6 +16,9 @@ _COUNTS = (1, 2, 3, 5, 8)
 # many) and need no more features than this.
 _ROWS_KEPT, _MAX_FEATURES = 0.75, 1600
 
+# Each fit is dear from so many rows on, and a test of the next lags then has as much power at this level.
+_TESTED_ROWS, _FURTHER_LEVEL = 400, 0.1
+
 # The longest delay that is looked for is a week of hours. Beyond a day of hours, only linear links are.
 _MAX_DELAY, _MAX_NONLINEAR_DELAY = 168, 24
 # The chance of any false delay.
@@ -59,7 +62,7 @@ def _possible_counts(series: Series, fits_in_memory: Callable[[int], bool], mess
 
 def _choose_count(series: Series, counts: list[int], messages: Messages) -> tuple[int, dict[int, float]]:
     """The fewest lags within a standard error of the best. Two in a row that gain nothing end the search."""
-    if len(counts) == 1:
+    if len(counts) == 1 or series.ranks.on_first(lambda: _is_one_enough(series, counts[:3][-1])):
         return 1, {}
     rows, losses, errors = series.cleaned.panel.rows(counts[-1]), dict[int, float](), dict[int, Tensor]()
 
@@ -75,6 +78,47 @@ def _choose_count(series: Series, counts: list[int], messages: Messages) -> tupl
         if chosen not in [*errors][-2:]:
             break
     return chosen, losses
+
+
+def _is_one_enough(series: Series, count: int) -> bool:
+    """Whether no feature up to this lag adds to the first lag, by Simes's test. A fit would then find none.
+
+    The nodes' own pasts are the likeliest, and so are tested apart from the other causes.
+    """
+    from scipy.stats import false_discovery_control
+
+    rows = series.cleaned.panel.rows(count)
+    if len(rows) < max(_TESTED_ROWS, 3 * series.features.shape[1]):
+        return False
+    design = series.design([1], rows)
+    innovations = _Innovations(design, torch.ones_like(design.block, dtype=torch.bool))
+    effects, cause = innovations(series.values[design.rows]), design.cause[design.block]
+    lagged = (innovations(series.features[design.rows - lag]) for lag in range(2, count + 1))
+    squares = torch.stack([squared_z(each, effects, innovations.inflation) for each in lagged])
+    is_own, allowed = cause[:, None] == design.effect, design.allowed[cause][:, design.effect]
+    families = (two_sided_p_value(squares[:, each].double()).cpu() for each in (is_own, allowed & ~is_own))
+    return not any((false_discovery_control(each, axis=None) <= _FURTHER_LEVEL).any() for each in families)
+
+
+class _Innovations:
+    """What the columns of a design that are in use leave of some values."""
+
+    def __init__(self, design: Design, is_used: Tensor) -> None:
+        self._design, self._x = design, design.x[:, is_used]
+        rows, columns = self._x.shape
+        ridge = 1e-9 * rows * torch.eye(columns, device=self._x.device)
+        self._factor = torch.linalg.cholesky(self._x.T @ self._x + ridge)
+        #: What makes their squares unbiased.
+        self.inflation = self._x.new_tensor(rows / (rows - columns), dtype=torch.float32)
+
+    def __call__(self, values: Tensor) -> Tensor:
+        """In float32 and in the rows of the panel, with variance 1. What a perfect fit leaves is rounding."""
+        design, rest = self._design, self._design.controls.project_out(values)
+        rest.addmm_(self._x, torch.cholesky_solve(self._x.T @ rest, self._factor), alpha=-1)
+        sizes = torch.linalg.vecdot(rest, rest, dim=0).div(len(rest)).sqrt()
+        spread = rest.new_zeros(len(design.panel.values), rest.shape[1], dtype=torch.float32)
+        spread[design.rows] = rest.div_(torch.where(sizes > 1e-7, sizes, torch.inf)).float()
+        return spread
 
 
 def _add_delays(
@@ -130,31 +174,19 @@ def _screen_delays(design: Design, is_used: Tensor, shortest: int) -> tuple[Tens
     innovations, which are quick and do not blur a slow cause's delay. The next two lags are the likeliest,
     and also get their partial correlations, with a level of their own.
     """
-    series, panel, x = design.series, design.panel, design.x[:, is_used]
-    hat = torch.linalg.solve(x.T @ x + 1e-9 * len(x) * torch.eye(x.shape[1], device=x.device), x.T)
-    columns = is_used[: series.features.shape[1]].nonzero()[:, 0]
-
-    def unexplained(values: Tensor) -> Tensor:
-        """In the rows of the panel, with variance 1. What is left of a perfect fit is rounding."""
-        rest = design.controls.project_out(values)
-        rest -= x @ (hat @ rest)
-        sizes = rest.square().mean(0).sqrt()
-        spread = rest.new_zeros(len(panel.values), rest.shape[1], dtype=torch.float32)
-        spread[design.rows] = (rest / torch.where(sizes > 1e-7, sizes, torch.inf)).float()
-        return spread
-
-    longest = min(_MAX_DELAY, int(panel.run_length.max()) // 2, len(x) // 4)
+    series, panel, unexplained = design.series, design.panel, _Innovations(design, is_used)
+    columns, device = is_used[: series.features.shape[1]].nonzero()[:, 0], design.x.device
+    longest = min(_MAX_DELAY, int(panel.run_length.max()) // 2, len(design.rows) // 4)
     delays = [delay for delay in range(shortest, longest + 1) if delay not in design.lags]
     effects = unexplained(series.values[design.rows])
     causes = unexplained(series.features[design.rows][:, columns])
-    inflation = effects.new_tensor(len(x) / (len(x) - x.shape[1]))
     allowed = design.allowed[design.cause[design.block][columns]][:, design.effect]
     is_linear = design.kernel[design.block][columns] == 0
-    linear = causes[:, is_linear]
-    run_length = torch.from_numpy(panel.run_length).to(x.device)
+    linear = causes[:, is_linear].contiguous()
+    run_length = torch.from_numpy(panel.run_length).to(device)
 
     def best(values: Tensor, effects: Tensor, allowed: Tensor, tests: int) -> Tensor:
-        found = (squared_z(values, values.square(), effects, inflation) * allowed).amax(0).double()
+        found = (squared_z(values, effects, unexplained.inflation) * allowed).amax(0).double()
         return found * (two_sided_p_value(found) * allowed.numel() * tests <= _DELAY_LEVEL)
 
     squares = effects.new_zeros(max(len(delays), 1), effects.shape[1], dtype=torch.float64)
@@ -165,7 +197,7 @@ def _screen_delays(design: Design, is_used: Tensor, shortest: int) -> tuple[Tens
         else:
             squares[place] = best(linear[:-delay], later, allowed[is_linear], 2 * len(delays))
     for place, delay in enumerate(delay for delay in delays[:2] if delay <= _COUNTS[-1]):
-        earlier = torch.from_numpy(panel.before(design.rows.cpu().numpy(), delay)).to(x.device)
+        earlier = torch.from_numpy(panel.before(design.rows.cpu().numpy(), delay)).to(device)
         lagged = unexplained(series.features[earlier][:, columns[is_linear]])
         squares[place] = squares[place].maximum(best(lagged, effects, allowed[is_linear], 1))
     return squares.cpu(), delays

@@ -51,7 +51,7 @@ def noise_p_values(design: Design, suspects: np.ndarray, significant: np.ndarray
         controls = lagged[:, others[outputs], 1:].reshape(len(rows), -1)
         own, causes = lagged[:, outputs == effect][:, 0], lagged[:, outputs == cause][:, 0, 1:]
         columns = np.hstack([own, causes])
-        columns -= controls @ np.linalg.lstsq(controls, columns, rcond=None)[0]
+        columns -= controls @ np.linalg.lstsq(controls.T @ controls, controls.T @ columns, rcond=None)[0]
         found[cause, effect] = max(_j_test(columns, order) for order in (1, 2))
     return found
 

@@ -382,7 +382,9 @@ def normal_scores(values: np.ndarray) -> np.ndarray:
 
 def means_by(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """For each row, the mean of the rows with its label."""
-    sums, counts = np.zeros((2, labels.max() + 1, values.shape[1]))
-    np.add.at(sums, labels, np.nan_to_num(values))
-    np.add.at(counts, labels, ~np.isnan(values))
+    from scipy.sparse import csr_array
+
+    members = csr_array((np.ones(len(labels)), (labels, np.arange(len(labels)))))
+    is_missing = np.isnan(values)
+    sums, counts = members @ np.where(is_missing, 0, values), members @ ~is_missing
     return (sums / np.maximum(counts, 1))[labels]

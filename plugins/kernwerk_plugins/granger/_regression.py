@@ -27,19 +27,21 @@ _FIRST_SHARE, _ALL_SHARE, _OWN_SHARE = 0.6, 1 / 3, 0.1
 _RIDGE = 1e-9
 # The variance of a perfect fit's residuals, as a share of the effect's. Below it they are rounding.
 _NOISE_FLOOR = 1e-12
-# Of one array in a batch of pairs: enough to keep the device busy.
-_BATCH_ENTRIES = {"cpu": 2_000_000}
+# Of one array in a batch of pairs: little enough for a CPU's cache, and enough to keep a GPU busy.
+_BATCH_ENTRIES = {"cpu": 500_000}
 _GPU_BATCH_ENTRIES = 30_000_000
 
-# Rows × candidate products: 400 MB for them and their squares. Beyond that, only squares are candidates.
+# Rows × candidate products, which is the work for each effect. Beyond that, only squares are candidates.
 _MAX_ENTRIES = 5e7
 # The greatest length of the forward search.
 _MAX_TERMS = 12
 # The conventional level, after a Bonferroni correction over all candidates.
 _PRODUCT_LEVEL = 0.05
-# Bounds the temporaries: products that are made at a time, and entries of effects' short lists.
-_CHUNK_PRODUCTS, _CHUNK_ENTRIES = 512, 4_000_000
+# Bounds the temporaries of the search.
+_CHUNK_ENTRIES = 1_000_000
 _SHORT_LIST = 12
+# So many random residuals tell a product's size to within an eighth.
+_PROBES = 32
 
 # The variance stays constant until the robust one is this many standard errors above it.
 _TOLERATED_ERRORS = 1.5
@@ -95,7 +97,15 @@ class Regression:
 
     def residualise(self, v: Tensor) -> Tensor:
         """(rows, k), less the shared columns."""
-        return torch.addmm(v, self._hat.to(v.dtype), self._x.T.to(v.dtype) @ v, alpha=-1)
+        return torch.addmm(v, self._hat, self._x.T @ v, alpha=-1)
+
+    def rest_of(self, columns: Tensor) -> Tensor:
+        """`residualise` for a matrix like `columns`. Of the shared columns themselves nothing is left."""
+        if columns is not self.columns:
+            return self.residualise(columns)
+        rest = torch.zeros_like(columns)
+        rest[:, ~self.kept] = self.residualise(columns[:, ~self.kept])
+        return rest
 
     def _residualise_each(self, v: Tensor) -> Tensor:
         """The same for (sets, rows, k)."""
@@ -354,10 +364,21 @@ class _Candidates:
     def __len__(self) -> int:
         return len(self._factors)
 
-    def columns(self, terms: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        first, second = (self._past.index_select(0, factors).to(dtype) for factors in self._factors[terms].T)
+    def columns(self, terms: Tensor) -> Tensor:
+        first, second = (self._past.index_select(0, factors) for factors in self._factors[terms].T)
         products = self._controls.project_out((first * second).T)
         return products / products.square().sum(0).sqrt().clamp_min(1e-6)
+
+    def sums(self, weights: Tensor, power: int = 1) -> Tensor:
+        """(candidates, k) in float32: a power of each product times (rows, k), without making the products."""
+        past, weights = self._past.float() ** power, weights.T.float().contiguous()
+        if len(self) == len(past):
+            return past.square() @ weights.T
+        first, second = self._factors.T
+        parts = weights[:, None].split(max(1, _CHUNK_ENTRIES // max(past.numel(), len(past) ** 2)))
+        return torch.cat(
+            [((past * part) @ past.T).flatten(1)[:, first * len(past) + second] for part in parts]
+        ).T
 
 
 class _ProductSearch:
@@ -373,14 +394,11 @@ class _ProductSearch:
         self._inflation, device = variance_inflation(leverage), unexplained.device
         outputs, is_real = pad_positions(local.effect == torch.arange(local.nodes, device=device)[:, None])
         self._residuals, self._sizes = (unexplained[:, outputs] * is_real).transpose(0, 1), is_real.sum(1)
-        # Screening needs few digits.
-        self._screened = unexplained.new_empty(len(unexplained), len(candidates), dtype=torch.float32)
-        for start in range(0, len(candidates), _CHUNK_PRODUCTS):
-            part = torch.arange(start, min(start + _CHUNK_PRODUCTS, len(candidates)), device=device)
-            rest = remove_additive(candidates.columns(part, torch.float32))
-            # What is below this is rounding, and its squares would be slow subnormal numbers.
-            self._screened[:, start : start + _CHUNK_PRODUCTS] = torch.nn.functional.hardshrink(rest, 1e-6)
-        self._squares = self._screened.square()
+        # A product's mean square with random residuals is the size of what the additive model leaves of it.
+        probes = torch.randn(len(unexplained), _PROBES, generator=torch.Generator().manual_seed(0))
+        probes = remove_additive(local.controls.project_out(probes.to(unexplained)))
+        self._whole = candidates.sums(torch.ones_like(probes[:, :1]), 2).clamp_min(1e-12)
+        self._shares = (candidates.sums(probes).square().mean(1, keepdim=True) / self._whole).clamp_min(1e-7)
 
     def columns(self, terms: Tensor) -> Tensor:
         """(effects, rows, terms), without the additive model."""
@@ -389,24 +407,28 @@ class _ProductSearch:
 
     def best(self, effects: Tensor, known: Tensor) -> Tensor:
         """For each effect the next term, or −1."""
-        count = max(1, _CHUNK_ENTRIES // (known.shape[1] * _SHORT_LIST))
+        count = max(1, _CHUNK_ENTRIES // max(known.shape[1] * _SHORT_LIST, len(self._candidates)))
         return torch.cat(
             [self._best(*part) for part in zip(effects.split(count), known.split(count), strict=True)]
         )
+
+    def _rough_squares(self, residuals: Tensor) -> Tensor:
+        """Nearly `squared_z`. The residuals are free of the additive model, so the products need not be."""
+        noise = residuals.square() * self._inflation
+        variance = self._candidates.sums(noise, 2).maximum(self._whole * noise.mean(0).float())
+        return self._candidates.sums(residuals).square() / (self._shares * variance).clamp_min(1e-18)
 
     def _best(self, effects: Tensor, known: Tensor) -> Tensor:
         known = orthonormal_basis(known)
         residuals = residualise(self._residuals[effects], known)
         is_allowed = self._allowed[:, effects][self._candidates.owners].all(1)
         # Screen without projecting out the known terms, then test a short list exactly.
-        flat = residuals.transpose(0, 1).flatten(1).float()
-        rough = squared_z(self._screened, self._squares, flat, self._inflation.float())
+        rough = self._rough_squares(residuals.transpose(0, 1).flatten(1))
         rough = rough.unflatten(1, residuals.shape[::2]).amax(2) * is_allowed
         short = rough.topk(min(_SHORT_LIST, len(rough)), 0).indices.T
         columns = residualise(self.columns(short), known)
-        squares = columns.square()
-        sizes = squares.sum(1)
-        p_values = two_sided_p_value(squared_z(columns, squares, residuals, self._inflation).amax(2))
+        sizes = columns.square().sum(1)
+        p_values = two_sided_p_value(squared_z(columns, residuals, self._inflation).amax(2))
         passes = p_values * len(rough) * self._sizes[effects, None] <= _PRODUCT_LEVEL
         passes &= (
             is_allowed.T.gather(1, short)
@@ -419,22 +441,16 @@ class _ProductSearch:
 
 
 def _product_lags(rows: int, outputs: int, lags: int) -> int:
-    """As many lags as there is memory for: the candidates grow with their square."""
+    """As many lags as there is time for: the candidates grow with their square."""
     return min(lags, int(math.sqrt(2 * _MAX_ENTRIES / rows) / outputs))
 
 
-def product_bytes(rows: int, outputs: int, lags: int, own_outputs: float) -> float:
-    """What the search holds at most: the candidates, their squares and their scores."""
-    products = math.comb(_product_lags(rows, outputs, lags) * outputs + 1, 2) or outputs * lags
-    return 4 * products * (2 * rows + 4 * own_outputs) + 32 * rows * min(products, _CHUNK_PRODUCTS)
-
-
-def squared_z(columns: Tensor, squares: Tensor, residuals: Tensor, inflation: Tensor) -> Tensor:
+def squared_z(columns: Tensor, residuals: Tensor, inflation: Tensor) -> Tensor:
     """(..., columns, outputs), by the larger of the robust variance and the constant one.
 
     The first collapses where two rare events never coincide, and the second misses changing noise.
     """
-    noise = residuals.square() * inflation
+    squares, noise = columns.square(), residuals.square() * inflation
     variance = (squares.mT @ noise).maximum(squares.sum(-2)[..., None] * noise.mean(-2, keepdim=True))
     return (columns.mT @ residuals).square_().div_(variance.clamp_min_(1e-18))
 

@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Literal, NamedTuple
+from functools import lru_cache
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
 from kernwerk_plugins.granger._messages import Messages, format_names
 from kernwerk_plugins.granger._panel import Panel, means_by
 from kernwerk_plugins.granger._time import is_dense
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 # A series has a term if its Wald statistic exceeds this: about the 1% level.
 _MIN_WALD = 8.0
@@ -41,7 +45,7 @@ _ROUND_PERIOD_LOSS = 6.6
 _STRONG_SHARE = 0.8
 # The Fourier frequencies round a wave that show its background.
 _NEIGHBOURS = 21
-_CHUNK_ENTRIES = 1_000_000
+_CHUNK_ENTRIES = 100_000
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,8 @@ def find_terms(
     return terms
 
 
-def harmonics(period: float, most: int) -> list[TimeTerm]:
+@lru_cache(_MAX_PERIOD)
+def harmonics(period: float, most: int) -> Sequence[TimeTerm]:
     """All harmonics of a whole period are as good as a mean for each step of it."""
     return [TimeTerm("season", order / period) for order in range(1, min(int(period / 2), most) + 1)]
 
@@ -191,7 +196,7 @@ class _Proposal(NamedTuple):
     ratio: float
     degrees: int
     tests: float
-    terms: list[TimeTerm]
+    terms: Sequence[TimeTerm]
     series: int
 
     def is_significant(self, series: int) -> bool:
@@ -233,6 +238,19 @@ def _is_persistent(now: np.ndarray, before: np.ndarray) -> np.ndarray:
     """For centred (series, rows)."""
     slopes = (now * before).sum(1) / np.maximum(np.square(before).sum(1), 1e-300)
     return slopes > min(_PERSISTENT, 1 - 15 / now.shape[1])
+
+
+@lru_cache(1)
+def _combs(periods: range, size: int) -> csr_array:
+    """(frequencies, periods): 1 at each period's harmonics, in a Fourier transform of this size."""
+    from scipy.sparse import csr_array
+
+    places = [
+        (round(k * size / period), i) for i, period in enumerate(periods) for k in range(1, period // 2 + 1)
+    ]
+    return csr_array(
+        (np.ones(len(places)), np.array(places, int).reshape(-1, 2).T), (size // 2 + 1, len(periods))
+    )
 
 
 class _TermSearch:
@@ -295,6 +313,7 @@ class _TermSearch:
         bins = np.arange(size // 2 + 1)
         doubled = fft(self._by_step(np.ones(self._rows)), size)[2 * bins % size]
         periods = range(4, int(min(_MAX_PERIOD, self._span / 4)) + 1)
+        combs = _combs(periods, size)
         for part in self._parts():
             waves = rfft(self._by_step(self._vectors[part]), size)
             # The regression on a cosine and a sine, with their 2 × 2 Gram matrix as two complex sums.
@@ -310,9 +329,8 @@ class _TermSearch:
                 ratios.max(), 2, self._span, [TimeTerm("season", best / size)], part.start + series
             )
             yield from self._strongest_wave(part, size)
-            for period in periods:
-                own_bins = (np.arange(1, period // 2 + 1) * size / period).round().astype(int)
-                ratio = self._ratios(shares[:, own_bins].sum(1, keepdims=True), part).max()
+            ratios = self._ratios(shares @ combs, part).max(0)
+            for period, ratio in zip(periods, ratios, strict=True):
                 yield _Proposal(ratio, period - 1, len(periods), harmonics(period, period), part.start)
 
     def _strongest_wave(self, part: slice, size: int) -> Iterator[_Proposal]:
@@ -342,11 +360,14 @@ class _TermSearch:
         """How far the neighbouring frequencies exceed chance. A season is a line, and not a broad peak."""
         from scipy.ndimage import median_filter
 
-        medians = median_filter(shares[:, ::_PADDING], (1, _NEIGHBOURS), mode="mirror")
+        reach = _NEIGHBOURS // 2
+        padded = np.pad(shares[:, ::_PADDING], [(0, 0), (reach, reach)], "reflect")
+        # The filter is many times as fast in one dimension.
+        medians = median_filter(padded.ravel(), _NEIGHBOURS).reshape(padded.shape)[:, reach:-reach]
         excess = (medians * self._rows / (2 * np.log(2))).repeat(_PADDING, 1)[:, : shares.shape[1]]
         return np.maximum(excess, 1)
 
-    def refine(self, found: _Proposal, known: Sequence[TimeTerm]) -> list[TimeTerm]:
+    def refine(self, found: _Proposal, known: Sequence[TimeTerm]) -> Sequence[TimeTerm]:
         """The grid is too coarse for a strong wave, and the own past blurs the place of a large shift."""
         from scipy.optimize import minimize_scalar
 

@@ -44,8 +44,8 @@ _HALF_EXCESS, _WHITENED_EXCESS = 0.2, 0.15
 _MIN_NOISE = 0.1
 # Left-out residuals understate noise whose size the series share, so their variance counts this many times.
 _LEFT_OUT_FACTOR = 4
-# Bounds one batch of robust variances to 16 MB an array.
-_CHUNK_ENTRIES = 2_000_000
+# Bounds one batch of robust variances to 4 MB an array.
+_CHUNK_ENTRIES = 500_000
 
 
 class Evidence(NamedTuple):
@@ -146,9 +146,8 @@ class _FeatureTest:
 
     def __init__(self, regression: Regression) -> None:
         self._regression, self._present = regression, Present(regression)
-        instruments, self._allowance = _allow_for_persistence(regression)
-        self._instruments = regression.design.controls.project_out(instruments)
-        self._rest, self._tails = regression.residualise(self._instruments), heavy_tails(regression.residuals)
+        self._instruments, self._allowance = _allow_for_persistence(regression)
+        self._rest, self._tails = regression.rest_of(self._instruments), heavy_tails(regression.residuals)
         if regression.design.series.has_normal_scores:  # They hide the tails, but the noise still changes.
             self._tails.fill_(1)
 
@@ -267,7 +266,7 @@ def _test_products(regression: Regression) -> Evidence:
     products, stacked = regression.products, _no_evidence(regression.design.local.allowed.shape)
     for pairs in regression.product_pairs():
         inflation = variance_inflation(regression.leverage)
-        squares = squared_z(pairs.columns, pairs.columns.square(), pairs.residuals, inflation).amax((1, 2))
+        squares = squared_z(pairs.columns, pairs.residuals, inflation).amax((1, 2))
         p_values = two_sided_p_value(squares) * products.candidates[pairs.cause] * pairs.is_output.sum(1)
         # The residuals of the whole model have variance 1.
         explained = (orthonormal_basis(pairs.columns).mT @ pairs.residuals).square().sum((1, 2))
@@ -303,12 +302,14 @@ def _allow_for_persistence(regression: Regression) -> tuple[Tensor, float]:
     slopes = ((now * before).sum(0) / sizes).clamp(-0.99, 0.99)
     persistence = (slopes.square() / (1 - slopes.square()))[regression.kept].sum().item() / len(x)
     share = min(max((persistence - _SLOW) / (_VERY_SLOW - _SLOW), 0), 1)
-    weights = slopes * share**0.5
-    filtered = x * (1 - weights.square()).sqrt()  # For rows that have none before them.
-    filtered[follows] = now - weights * before
     harmful = max(persistence / lags - _HARMLESS, 0)
     excess = harmful / (harmful + _HALF_EXCESS) / lags
-    return filtered, 1 + (1 - share) * excess + share * _WHITENED_EXCESS
+    if share:
+        weights = slopes * share**0.5
+        filtered = x * (1 - weights.square()).sqrt()  # For rows that have none before them.
+        filtered[follows] = now - weights * before
+        x = design.controls.project_out(filtered)
+    return x, 1 + (1 - share) * excess + share * _WHITENED_EXCESS
 
 
 def _with_offset_correction(basis: Tensor, controls: Controls) -> Tensor:

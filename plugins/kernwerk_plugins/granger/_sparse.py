@@ -8,7 +8,7 @@ causes at once, k(√w·x, √w·z), with w learned on the simplex.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import product
@@ -16,7 +16,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from kernwerk import Kernel, KernwerkError, Ranks
+from kernwerk import KernwerkError, Ranks
 from kernwerk_plugins.granger._design import Design
 from kernwerk_plugins.granger._messages import Messages
 from kernwerk_plugins.kernels import Linear
@@ -41,6 +41,11 @@ _MIN_PATH_GAIN, _FLAT_STRENGTH = 1e-4, 2.5
 
 # The joint form. Each iteration factors a Gram matrix in cubic time.
 _MAX_JOINT_ROWS = 1000
+# A trial on so many rows costs a twentieth of the fit.
+_TRIAL_ROWS = 340
+# How far a trial's error may exceed the additive model's, for each doubling of the rows that is still to
+# come. Simulated interactions gained up to about this much.
+_GAIN_PER_DOUBLING = 0.35
 # A coarse grid of factors on the bandwidths, and of ridge penalties per row, for standardised series.
 _WIDTHS, _RIDGES = (0.5, 1.0), (1e-5, 1e-4, 1e-3)
 # A fixed, heuristic number of updates of w. Ranking the causes needs no convergence.
@@ -169,9 +174,8 @@ class _AdditiveProblem(BatchedProblem):
 
     def held_out_errors(self, solution: BatchedSolution) -> Tensor:
         """(rows, all effects): each row's squared error in the fold that holds it out."""
-        return squared_errors(
-            self._design, (self.unscaled_residuals(solution) * self._design.tests[:, :, None]).sum(0)
-        )
+        residuals = self.held_out_residuals(solution.coefficients, self._design.fold_sizes)
+        return squared_errors(self._design, residuals * self._scales)
 
 
 def _innovations(design: Design, folds: Tensor) -> Tensor:
@@ -257,12 +261,19 @@ def try_joint(model: SparseModel, effects: list[int], is_forced: bool, messages:
     """Give these effects the joint form where it predicts better. Return those that got it."""
     design = model.tuned.design
     try:
-        fits, settings = _fit_joint(design, effects, messages.progress)
+        messages.progress("choosing the joint kernel's settings")
+        settings = _choose_joint_settings(design, effects)
+
+        def fit(effect: int) -> _JointFit | None:
+            messages.progress(f"joint kernel for node {effect + 1}")
+            return _fit_joint(design, effect, settings, None if is_forced else model.errors[:, effect])
+
+        fits = {i: found for i, found in zip(effects, design.ranks.map(fit, effects), strict=True) if found}
     except KernwerkError as error:
         messages.warn(f"The joint form was left out. {error}")
         return []
     winners = design.ranks.on_first(
-        lambda: [i for i in effects if is_forced or fits[i].errors.mean() < model.errors[:, i].mean()]
+        lambda: [i for i in fits if is_forced or fits[i].errors.mean() < model.errors[:, i].mean()]
     )
     for i in winners:
         model.forms[i], model.errors[:, i], model.sizes[:, i] = "joint", fits[i].errors, fits[i].scores
@@ -287,48 +298,54 @@ class _JointFit:
     scores: Tensor
 
 
-def _fit_joint(
-    design: Design, effects: list[int], progress: Callable[[str], None]
-) -> tuple[dict[int, _JointFit], JointSettings]:
-    """The settings are chosen on a few of the effects and one fold, and then serve them all."""
+def _choose_joint_settings(design: Design, effects: list[int]) -> JointSettings:
+    """They are chosen by trials on a few of the effects, and then serve them all."""
     pilots = effects[:: math.ceil(len(effects) / _PILOTS)]
-    train, test = _subsample(design.trains[-1]), _subsample(design.tests[-1])
-    # A linear kernel has no interactions to add, so it serves only where it is the only one.
-    kernels = [
-        each for each in design.series.kernels if not isinstance(each, Linear)
-    ] or design.series.kernels
+    train, test = _subsample(design.trains[-1], _TRIAL_ROWS), _subsample(design.tests[-1], _MAX_JOINT_ROWS)
 
     def pilot_loss(settings: JointSettings) -> float:
         loss = 0.0
         for effect in pilots:
             rows = _effect_rows(design, effect, settings.lags)
-            unexplained = _fit_kernel_ridge(_JointKernel(kernels, rows.x), rows[train], settings)[0]
+            unexplained = _fit_kernel_ridge(_JointKernel(design, rows.x), rows[train], settings)[0]
             loss += unexplained(rows[test]).square().mean().clamp_min(1e-12).log().item()
         return loss
 
+    losses: dict[JointSettings, float] = {}
+
     def best(candidates: list[JointSettings]) -> JointSettings:
-        losses = design.ranks.map(pilot_loss, candidates)
-        return candidates[losses.index(min(losses))]
+        new = [each for each in candidates if each not in losses]
+        losses.update(zip(new, design.ranks.map(pilot_loss, new), strict=True))
+        return min(losses, key=losses.__getitem__)
 
-    progress("choosing the joint kernel's settings")
     settings = best([JointSettings(1, width, ridge) for width, ridge in product(_WIDTHS, _RIDGES)])
-    if len(design.lags) > 1:
-        settings = best([replace(settings, lags=count) for count in {1, 2, len(design.lags)}])
+    return best([replace(settings, lags=count) for count in {min(2, len(design.lags)), len(design.lags)}])
 
-    def fit(effect: int) -> _JointFit:
-        progress(f"joint kernel for node {effect + 1}")
-        rows = _effect_rows(design, effect, settings.lags)
-        kernel, residuals = _JointKernel(kernels, rows.x), torch.zeros_like(rows.y)
-        for trains, tests in zip(map(_subsample, design.trains), design.tests, strict=True):
-            residuals[tests] = _fit_kernel_ridge(kernel, rows[trains], settings)[0](rows[tests])
-        slopes = _fit_kernel_ridge(kernel, rows[_subsample(torch.ones_like(design.trains[0]))], settings)[1]
-        errors = residuals.square().sum(1)
-        squares = slopes.new_zeros(design.nodes).index_add_(0, rows.cause, slopes.square())
-        squares[effect] = 0
-        scores = squares / errors.mean().clamp_min(1e-6)
-        return _JointFit(errors.cpu(), residuals.cpu(), scores.sqrt().cpu())
 
-    return dict(zip(effects, design.ranks.map(fit, effects), strict=True)), settings
+def _fit_joint(
+    design: Design, effect: int, settings: JointSettings, rival: Tensor | None
+) -> _JointFit | None:
+    """Fit the folds and then all rows. Give up once it is clear that the rival's held-out errors are lower."""
+    rows = _effect_rows(design, effect, settings.lags)
+    kernel, residuals = _JointKernel(design, rows.x), torch.zeros_like(rows.y)
+    most = min(int(design.trains[-1].sum()), _MAX_JOINT_ROWS)
+    has_trial = rival is not None and most > 1.5 * _TRIAL_ROWS
+    for count in (_TRIAL_ROWS, _MAX_JOINT_ROWS) if has_trial else (_MAX_JOINT_ROWS,):
+        residuals.zero_()
+        behind = 1 + _GAIN_PER_DOUBLING * math.log2(max(most / count, 1))
+        for train, test in zip(design.trains, design.tests, strict=True):
+            residuals[test] = _fit_kernel_ridge(kernel, rows[_subsample(train, count)], settings)[0](
+                rows[test]
+            )
+            if rival is not None and residuals.square().sum().item() > behind * rival.sum().item():
+                return None
+    everything = _subsample(torch.ones_like(design.trains[0]), _MAX_JOINT_ROWS)
+    slopes = _fit_kernel_ridge(kernel, rows[everything], settings)[1]
+    errors = residuals.square().sum(1)
+    squares = slopes.new_zeros(design.nodes).index_add_(0, rows.cause, slopes.square())
+    squares[effect] = 0
+    scores = squares / errors.mean().clamp_min(1e-6)
+    return _JointFit(errors.cpu(), residuals.cpu(), scores.sqrt().cpu())
 
 
 @dataclass(frozen=True)
@@ -353,16 +370,19 @@ def _effect_rows(design: Design, effect: int, lags: int) -> _Rows:
     return _Rows(past / past.std(0).clamp_min(1e-6), cause, controls, values[design.rows][:, is_own])
 
 
-def _subsample(mask: Tensor) -> Tensor:
+def _subsample(mask: Tensor, count: int) -> Tensor:
     rows = mask.nonzero()[:, 0]
-    places = torch.linspace(0, len(rows) - 1, _MAX_JOINT_ROWS, device=mask.device).long()
-    return rows if len(rows) <= _MAX_JOINT_ROWS else rows[places]
+    places = torch.linspace(0, len(rows) - 1, count, device=mask.device).long()
+    return rows if len(rows) <= count else rows[places]
 
 
 class _JointKernel:
     """The mean of the kernels, fitted to the inputs at equal weights."""
 
-    def __init__(self, kernels: Sequence[Kernel], x: Tensor) -> None:
+    def __init__(self, design: Design, x: Tensor) -> None:
+        # A linear kernel has no interactions to add, so it serves only where it is the only one.
+        given = design.series.kernels
+        kernels = [each for each in given if not isinstance(each, Linear)] or given
         sample = x[:: math.ceil(len(x) / 128)] / x.shape[1] ** 0.5
         try:
             self._kernels = [deepcopy(kernel).to(x).fit(sample) for kernel in kernels]

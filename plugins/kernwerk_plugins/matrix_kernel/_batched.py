@@ -60,11 +60,10 @@ class BatchedProblem:
         self._shape = len(folds), blocks, len(sizes)
         shares = (folds / folds.sum(1, keepdim=True)).double()[:, :, None]
         self._x_mean, self._y_mean = shares.mT @ x, shares.mT @ y
-        x, y = (x - self._x_mean).mul_(shares.sqrt()), (y - self._y_mean) * shares.sqrt()
-        working = x.float() if x.shape[2] > _MAX_FLOAT64_FEATURES else x
-        self._factors = [working.mT @ working] if x.shape[2] < 2 * x.shape[1] else [working.mT, working]
-        self._diagonal, self._cross = x.norm(dim=1).square()[:, :, None], (y.mT @ x).mT.contiguous()
-        self._total = y.square().sum(1, keepdim=True)
+        self._factors = _covariance_factors(x, folds, self._x_mean)
+        self._diagonal = _diagonal(self._factors).double()[:, :, None]
+        y = y - self._y_mean
+        self._cross, self._total = ((y * shares).mT @ x).mT.contiguous(), shares.mT @ y.square()
         self._root_rows = folds.sum(1).double().sqrt()[:, None, None]
         #: For each size above 1, the (tasks, size) outputs of the tasks of that size.
         self._groups = [
@@ -77,6 +76,12 @@ class BatchedProblem:
         """Compute the (folds, rows, outputs) residuals of a solution's coefficients, held-out rows too."""
         fitted = (coefficients.mT.contiguous() @ self._x.T).mT - self._x_mean @ coefficients
         return self._y - self._y_mean - fitted
+
+    def held_out_residuals(self, coefficients: Tensor, sizes: list[int]) -> Tensor:
+        """The same as (rows, outputs), where the folds hold out consecutive stretches of these sizes."""
+        rest = (self._y - self._y_mean + self._x_mean @ coefficients).split(sizes, 1)
+        folds = enumerate(zip(rest, self._x.split(sizes), coefficients, strict=True))
+        return torch.cat([torch.addmm(y[fold], x, weights, alpha=-1) for fold, (y, x, weights) in folds])
 
     def _times_covariance(self, v: Tensor) -> Tensor:
         product = v.mT.to(self._factors[0].dtype)
@@ -101,6 +106,27 @@ class BatchedProblem:
     @cached_property
     def _covariance(self) -> Tensor:
         return self._factors[0] @ self._factors[1] if self._factors[1:] else self._factors[0]
+
+
+def _covariance_factors(x: Tensor, folds: Tensor, means: Tensor) -> list[Tensor]:
+    """Each fold's covariance of the features, or its two factors where those are smaller."""
+    dtype = torch.float32 if x.shape[1] > _MAX_FLOAT64_FEATURES else x.dtype
+    shares, centre = (folds / folds.sum(1, keepdim=True, dtype=torch.float64)).to(dtype), means.mean(0)
+    x, means = (x - centre).to(dtype), (means - centre).to(dtype)
+    if x.shape[1] >= 2 * len(x):
+        weighted = (x - means) * shares.sqrt()[:, :, None]
+        return [weighted.mT, weighted]
+    # Rows that belong to the same folds are multiplied once for all of them.
+    patterns, pattern = shares.unique(dim=1, return_inverse=True)
+    covariances = -means.mT * means
+    for index, weights in enumerate(patterns.T):
+        own = x[pattern == index]
+        covariances.addcmul_(weights[:, None, None], own.T @ own)
+    return [covariances]
+
+
+def _diagonal(factors: list[Tensor]) -> Tensor:
+    return factors[1].square().sum(1) if factors[1:] else factors[0].diagonal(dim1=1, dim2=2).clamp_min(0)
 
 
 @dataclass(frozen=True)
