@@ -370,7 +370,7 @@ class _Candidates:
         return products / products.square().sum(0).sqrt().clamp_min(1e-6)
 
     def sums(self, weights: Tensor, power: int = 1) -> Tensor:
-        """(candidates, k) in float32: a power of each product times (rows, k), without making the products."""
+        """(candidates, k) in float32: a power of each product times (rows, k). No product is made."""
         past, weights = self._past.float() ** power, weights.T.float().contiguous()
         if len(self) == len(past):
             return past.square() @ weights.T

@@ -325,7 +325,7 @@ def _choose_joint_settings(design: Design, effects: list[int]) -> JointSettings:
 def _fit_joint(
     design: Design, effect: int, settings: JointSettings, rival: Tensor | None
 ) -> _JointFit | None:
-    """Fit the folds and then all rows. Give up once it is clear that the rival's held-out errors are lower."""
+    """Fit the folds and then all rows. Give up once the rival's held-out errors are clearly lower."""
     rows = _effect_rows(design, effect, settings.lags)
     kernel, residuals = _JointKernel(design, rows.x), torch.zeros_like(rows.y)
     most = min(int(design.trains[-1].sum()), _MAX_JOINT_ROWS)
