@@ -366,7 +366,9 @@ def _effect_rows(design: Design, effect: int, lags: int) -> _Rows:
     values, is_own = design.series.values, design.effect == effect
     is_cause = (design.has_features | is_own) & design.allowed[design.effect, effect]
     past = torch.cat([values[design.rows - lag][:, is_cause] for lag in design.lags[:lags]], 1)
-    controls, cause = design.controls.basis * len(past) ** 0.5, design.effect[is_cause].repeat(lags)
+    # A kernel falls to 0 far from its rows, so a slow series needs its last value as a linear part too.
+    controls = torch.cat([design.controls.basis * len(past) ** 0.5, values[design.rows - 1][:, is_own]], 1)
+    cause = design.effect[is_cause].repeat(lags)
     return _Rows(past / past.std(0).clamp_min(1e-6), cause, controls, values[design.rows][:, is_own])
 
 

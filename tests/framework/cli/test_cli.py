@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -32,6 +33,29 @@ assert not {"pytorch_lightning", "wandb", "torchvision"} & sys.modules.keys()
     assert finished.returncode == 0, finished.stderr
     assert "The Gaussian kernel" in finished.stdout
     assert "hsic, mae, mse" in finished.stdout
+
+
+def test_help_and_mistyped_keys_come_from_a_cache_without_torch(tmp_path):
+    script = """
+import sys
+from kernwerk.__main__ import main
+for words in (["--help"], ["compare", "-h"], ["granger", "-h", "data.path=2024"], ["solver.lrr=1"]):
+    main(words)
+print("torch" in sys.modules)
+"""
+
+    def answers():
+        finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+        text, loads_torch = finished.stdout.rstrip().rsplit("\n", 1)
+        return re.sub(r"out: .*", "", text) + finished.stderr, loads_torch
+
+    first, second = answers(), answers()
+    assert "Did you mean 'solver.lr'" in first[0]
+    assert (first[1], second) == ("True", (first[0], "False"))
+    if sys.platform == "linux":  # Elsewhere the cache does not follow XDG_CACHE_HOME.
+        (cache,) = (tmp_path / "cache/kernwerk").iterdir()
+        cache.write_text(cache.read_text().replace('"lr"', '"rl"'))
+        assert answers() == first
 
 
 @pytest.mark.parametrize(
