@@ -100,6 +100,7 @@ _NUMBER_CLEANUP = (
     (r"^\(([0-9.,' ]+)\)$", r"-\1"),
     (r"^([0-9.,' ]+)-$", r"-\1"),
 )
+_HAS_MARKS = re.compile("|".join(pattern for pattern, _ in _NUMBER_CLEANUP))
 _PLACEHOLDER, _DATE = re.compile(PLACEHOLDER), re.compile(DATE)
 _TIME = re.compile(rf"(?i)\d\d?[:.]\d\d([:.]\d\d(\.\d+)?)?({_HALF_DAY})?|(?=.*:){DURATION}")
 
@@ -424,7 +425,7 @@ def kind_of(cell: str, codes: Collection[str] = ()) -> Kind:
         return "missing"
     if cell.lower() in BOOLEANS or _DATE.fullmatch(cell) or _TIME.fullmatch(cell):
         return "date"
-    for pattern, replacement in _NUMBER_CLEANUP:
+    for pattern, replacement in _NUMBER_CLEANUP if _HAS_MARKS.search(cell) else ():
         cell = re.sub(pattern, replacement, cell)
     return "number" if _NUMBER.fullmatch(cell) else "word"
 
@@ -447,8 +448,12 @@ def among(cells: pa.Array, words: Collection[str]) -> np.ndarray:
 
 def is_bare(cells: pa.Array, above: str = " ") -> bool:
     """Whether all is ASCII above a character. The bytes tell far sooner than a search of each cell."""
-    data = (np.frombuffer(chunk.buffers()[2] or b"", np.int8) for chunk in getattr(cells, "chunks", [cells]))
-    return all(each.min(initial=127) > ord(above) for each in data)
+    return all(each.min(initial=127) > ord(above) for each in bytes_of(cells))
+
+
+def bytes_of(cells: pa.Array) -> list[np.ndarray]:
+    """Of each chunk. Those of a slice include the cells that were cut off."""
+    return [np.frombuffer(chunk.buffers()[2] or b"", np.int8) for chunk in getattr(cells, "chunks", [cells])]
 
 
 def trim(cells: pa.Array) -> pa.Array:

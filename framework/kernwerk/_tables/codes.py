@@ -65,12 +65,15 @@ def _own_codes(values: np.ndarray) -> set[float]:
         return set()
     wholes = np.unique(np.floor(rest))
     are_prices = len(wholes) > 1 and (wholes % 10 == 9).mean() > 0.5  # Beside 19 and 49, 999 is a price.
-    counts = Counter(values[np.isin(values, [*_SUSPECTS])].tolist())
-    return {code for code, n in counts.items() if _is_far(code, rest, n) and not (are_prices and code > 0)}
+    counts = Counter(values[(values < rest[0]) | (values > rest[-1])].tolist())
+    found = {code for code, n in counts.items() if code in _SUSPECTS and _is_far(code, rest, n)}
+    return {code for code in found if not (are_prices and code > 0)}
 
 
 def _distinct_values(values: np.ndarray) -> np.ndarray:
-    return np.unique(values[np.isfinite(values) & ~np.isin(values, [*_SUSPECTS])]).astype(float)
+    """Sorted, and without those that may be codes."""
+    distinct = pd.unique(values)
+    return np.sort(distinct[np.isfinite(distinct) & ~np.isin(distinct, [*_SUSPECTS])]).astype(float)
 
 
 def _is_far(code: float, rest: np.ndarray, count: float) -> bool:

@@ -34,6 +34,7 @@ from kernwerk._tables.cells import (
     among,
     as_durations,
     as_numbers,
+    bytes_of,
     format_cell,
     kind_of,
     matches,
@@ -109,7 +110,7 @@ def _to_plain_numbers(
     digits = pc.if_else(is_gap, None, cells) if is_gap.any() else cells
     if decimal == ",":
         digits = pc.replace_substring(pc.replace_substring(digits, ".", "?"), ",", ".")
-    if not decimal and pc.any(pc.match_substring(digits, "0x", ignore_case=True)).as_py():
+    if not decimal and any(np.any(each | 0x20 == ord("x")) for each in bytes_of(digits)):
         return None  # Arrow would read 0x1F as 31.
     try:
         numbers = digits.cast(pa.float64() if decimal else pa.int64())
@@ -402,8 +403,9 @@ def _choose_later_order(name: str, dates: Dates, known: ColumnFormat, elsewhere:
 
 def _warn_of_serial_days(context: Context, name: str, cells: pd.Series) -> None:
     """Amounts and ids can look the same, so such a column is not converted."""
-    first, last = cells.min(), cells.max()
-    if not (cells.count() and _SERIAL_DAYS[0] <= first and last <= _SERIAL_DAYS[1]):
+    values = cells.to_numpy()
+    first, last = (np.fmin.reduce(values), np.fmax.reduce(values)) if len(values) else (0, 0)
+    if not _SERIAL_DAYS[0] <= first <= last <= _SERIAL_DAYS[1]:
         return
     steps = np.diff(np.unique(cells.dropna().to_numpy(float) // 1))
     is_calendar = len(steps) >= _MIN_STEPS and np.isin(steps, _CALENDAR_STEPS).mean() > 0.75

@@ -113,6 +113,8 @@ def _find_separator(lines: list[str], record: Record) -> str:
 
 def _score_separator(lines: list[str], sep: str) -> tuple[float, float] | None:
     """How much the lines look like a table with this separator, and the share of cells that are values."""
+    if sep != " " and not any(sep in line for line in lines):
+        return None
     rows = [row for _, row in _split(lines, sep)]
     widths = Counter(len(row) for row in rows if len(row) > 1)
     if not widths or (widths.total() < len(rows) / 3 and len(rows[0]) == 1):

@@ -120,11 +120,10 @@ def find_layout(sample: list[tuple[int, list[str]]], context: Context) -> Layout
 
 
 def _value_columns(rows: list[Row]) -> set[int]:
-    balance: Counter[int] = Counter()
-    for row in rows:
-        for index, kind in enumerate(row.kinds):
-            balance[index] += {"number": 2, "date": 2, "word": -1}.get(kind, 0)
-    return {index for index, lead in balance.items() if lead > 0}
+    columns = enumerate(zip_longest(*(row.kinds for row in rows)))
+    return {
+        i for i, kinds in columns if 2 * (kinds.count("number") + kinds.count("date")) > kinds.count("word")
+    }
 
 
 def _find_recorded_header(rows: list[Row], options: ReadOptions, record: Record) -> int | None:
@@ -218,8 +217,9 @@ def _is_numeric_header(row: Row, below: list[Row]) -> bool:
     kinds = Counter(pair for other in below for pair in zip(row.kinds, other.kinds, strict=False))
     if kinds["date", "number"] > kinds["date", "date"]:
         return True
-    numbers, others = _numbers(row), list(filter(None, map(_numbers, below)))
-    if not numbers or not others or len(set(numbers)) < len(numbers):
+    numbers = _numbers(row)
+    others = list(filter(None, map(_numbers, below))) if len(set(numbers)) == len(numbers) else []
+    if not numbers or not others:
         return False
     if _are_years(numbers):
         return 2 * sum(map(_are_years, others)) < len(others)
@@ -489,7 +489,8 @@ class _Search:
     def values(self, rows: int | slice | np.ndarray) -> np.ndarray:
         """The finite numbers of these rows. A matrix of all rows would be a copy of the table."""
         values = np.array([column[rows] for column in self.columns], float).T
-        return np.where(np.isinf(values), np.nan, values)
+        values[np.isinf(values)] = np.nan
+        return values
 
     def chance(self, row: int, *expected: np.ndarray, tries: int, names: str = _TOTAL) -> float:
         """That a row of data would be as close to one of these in each column. It is 1 if this row is not."""
@@ -539,9 +540,10 @@ class _Search:
 
     def statistics(self, rows: np.ndarray) -> dict[int, float]:
         """The likeliest run of last rows that are statistics of the others, a sum or a mean among them."""
-        best, found, total, filled = 1.0, {}, np.zeros(len(self.columns)), np.zeros(len(self.columns))
-        for window in map(self.values, np.array_split(rows, 1 + len(rows) // _WINDOW)):
-            total, filled = total + np.nansum(window, 0), filled + (~np.isnan(window)).sum(0)
+        best, found, is_used = 1.0, {}, np.zeros(self.length, bool)
+        is_used[rows] = True
+        used = [(column, is_used & np.isfinite(column)) for column in self.columns]
+        total, filled = np.array([(np.sum(a, dtype=float, where=b), np.count_nonzero(b)) for a, b in used]).T
         for count in range(1, min(_MAX_SUMMARIES, len(rows) - 2) + 1):
             cells = self.values(rows[-count])
             total, filled = total - np.nan_to_num(cells), filled - ~np.isnan(cells)
