@@ -5,6 +5,7 @@ from kernwerk_plugins.linalg._gram import (
     gaussian_factor,
     gaussian_gram,
     kernel_block,
+    symmetric_product,
     tile_side,
     upper_tiles,
 )
@@ -16,13 +17,20 @@ from kernwerk_plugins.linalg._nystrom import (
     pivoted_cholesky,
 )
 from kernwerk_plugins.linalg._quadratic import conjugate_gradients, may_sync, minimise_on_simplex
-from kernwerk_plugins.linalg._ridge import RidgeMoments, RidgeSpectrum, centred_eigenpairs, fit_ridge
+from kernwerk_plugins.linalg._ridge import (
+    RidgeMoments,
+    RidgeSpectrum,
+    centre_gram,
+    centred_eigenpairs,
+    fit_ridge,
+)
 
 __all__ = [
     "CholeskyFactor",
     "NystromFeatures",
     "RidgeMoments",
     "RidgeSpectrum",
+    "centre_gram",
     "centred_eigenpairs",
     "cholesky_pivots",
     "conjugate_gradients",
@@ -35,6 +43,7 @@ __all__ = [
     "may_sync",
     "minimise_on_simplex",
     "pivoted_cholesky",
+    "symmetric_product",
     "tile_side",
     "upper_tiles",
 ]

@@ -12,6 +12,8 @@ _TO_BASE_TWO = math.sqrt(math.log2(math.e))
 
 # Two float32 tiles of 1 MB stay in a core's cache. A GPU needs large ones to outweigh its launches.
 _CPU_TILE, _ACCELERATOR_TILE = 512, 4096
+# The rows of one strip of a symmetric product.
+_STRIP = 128
 
 
 def gaussian_gram(x: Tensor, z: Tensor, sigma: float | Tensor = 1.0) -> Tensor:
@@ -87,6 +89,18 @@ def kernel_block(kernel: Kernel, x: Tensor, z: Tensor, name: str) -> Tensor:
             "and the data for extreme values."
         )
     return block
+
+
+def symmetric_product(left: Tensor, right: Tensor) -> Tensor:
+    """(d, n) times (n, d), if the result is known to be symmetric: in strips of its upper half."""
+    if not left.is_cpu or len(left) <= 2 * _STRIP:
+        return left @ right
+    product = left.new_empty(len(left), len(left))
+    for start in range(0, len(left), _STRIP):
+        strip, rest = slice(start, start + _STRIP), slice(start + _STRIP, None)
+        product[strip, start:] = left[strip] @ right[:, start:]
+        product[rest, strip] = product[strip, rest].T
+    return product
 
 
 def tile_side(device: torch.device) -> int:

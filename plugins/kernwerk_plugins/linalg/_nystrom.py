@@ -69,9 +69,10 @@ def pivoted_cholesky(
         rank: The maximum rank of the factor.
     """
     generator = torch.Generator().manual_seed(0)
-    rows, pivots = diagonal.new_empty(0, len(diagonal)), diagonal.new_empty(0, dtype=torch.long)
+    store = diagonal.new_empty(min(rank, len(diagonal)), len(diagonal))
+    rows, pivots = store[:0], diagonal.new_empty(0, dtype=torch.long)
     residual, floor = diagonal.clone(), tolerance * diagonal.mean().item()
-    while len(rows) < rank:
+    while len(rows) < len(store):
         largest = residual.max().item()
         if not largest > floor:
             break
@@ -80,14 +81,16 @@ def pivoted_cholesky(
         drawn = keys.topk(min(_PIVOTS_PER_ROUND, len(keys))).indices
         core = torch.addmm(block(drawn, drawn), rows[:, drawn].T, rows[:, drawn], alpha=-1)
         order, upper = cholesky_pivots(core, max(floor / 2, _PIVOT_RANGE * largest))
-        count = min(len(order), rank - len(rows))
+        count = min(len(order), len(store) - len(rows))
         if count == 0:
             break
         chosen = drawn[order[:count]]
         remainder = torch.addmm(block(chosen, slice(None)), rows[:, chosen].T, rows, alpha=-1)
         new = torch.linalg.solve_triangular(upper[:count, :count].T.to(rows), remainder, upper=False)
-        rows, pivots = torch.cat([rows, new]), torch.cat([pivots, chosen])
+        store[len(rows) : len(rows) + count] = new
+        rows, pivots = store[: len(rows) + count], torch.cat([pivots, chosen])
         residual -= new.square().sum(0)
+    rows = rows if len(rows) == len(store) else rows.clone()
     return CholeskyFactor(rows, pivots, residual.abs().max().item() <= floor * 10)
 
 

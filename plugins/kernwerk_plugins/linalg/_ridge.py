@@ -7,6 +7,8 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
+from kernwerk_plugins.linalg._gram import symmetric_product
+
 # Bounds the float64 copies of a long table.
 _CHUNK_ROWS = 8192
 # Per row: eight values a decade, from nearly no penalty to nearly full shrinkage.
@@ -74,7 +76,7 @@ class RidgeMoments:
         weights_of_rows = weights.view(-1, *[1] * (y.ndim - 1))
         weighted = features * weights_of_rows
         left = weighted.flatten(0, -2).T
-        squares, cross = left @ features.flatten(0, -2), left @ y.flatten(0, -2)
+        squares, cross = symmetric_product(left, features.flatten(0, -2)), left @ y.flatten(0, -2)
         return cls(weights.sum(), weighted.sum(0), (y * weights_of_rows).sum(0), squares, cross)
 
     def __add__(self, other: Self) -> Self:
@@ -117,11 +119,18 @@ class RidgeSpectrum:
     is_truncated: bool = False
 
     @classmethod
-    def from_gram(cls, gram: Tensor, y: Tensor, weights: Tensor, normalize: bool = False) -> Self:
-        """Decompose the (n, n) Gram matrix of the training rows."""
+    def from_gram(
+        cls,
+        gram: Tensor,
+        y: Tensor,
+        weights: Tensor,
+        normalize: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> Self:
+        """Decompose the (n, n) Gram matrix of the training rows. `dtype` is that of `centred_eigenpairs`."""
         weights = weights[:, None]
         roots, total = weights.sqrt(), weights.sum()
-        values, vectors = centred_eigenpairs(roots * gram * roots.T, roots)
+        values, vectors = centred_eigenpairs(roots * gram * roots.T, roots, dtype)
         axes, centre, mean = roots * vectors, (weights.T @ gram)[0] / total, (weights * y).sum(0) / total
         spectrum = cls(values, axes, axes.T @ (y - mean), centre, mean, total)
         return spectrum._normalize(gram.diagonal().mean()) if normalize else spectrum
@@ -252,22 +261,29 @@ class RidgeSpectrum:
         return self.inverses(ridges)[:, :, None] * self.loadings[:, None]
 
 
-def centred_eigenpairs(gram: Tensor, roots: Tensor) -> tuple[Tensor, Tensor]:
+def centred_eigenpairs(
+    gram: Tensor, roots: Tensor, dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
     """Decompose a Gram matrix in the space that a free intercept leaves.
 
     Args:
         gram: (n, n), with its rows and columns multiplied by `roots`.
         roots: (n, 1), the square roots of the rows' weights.
+        dtype: The precision of the decomposition, which follows the centring. By default that of `gram`.
 
     Returns:
         The (n − 1,) eigenvalues in ascending order, and the (n, n − 1) eigenvectors, orthogonal to `roots`.
     """
-    unit = roots / roots.norm()
+    # The intercept's direction gets the eigenvalue −1, so that it comes first.
+    values, vectors = torch.linalg.eigh(centre_gram(gram, roots / roots.norm(), -1).to(dtype))
+    return values[1:].clamp_min(0).to(gram), vectors[:, 1:].to(gram)
+
+
+def centre_gram(gram: Tensor, unit: Tensor, eigenvalue: float) -> Tensor:
+    """Project the (n, 1) `unit` vector out of an (n, n) Gram matrix, and give it this eigenvalue."""
     image = gram @ unit
-    # The last term gives the intercept's direction the eigenvalue −1, so that it comes first.
-    half = image - unit * ((unit.T @ image - 1) / 2)
-    values, vectors = torch.linalg.eigh(gram - half @ unit.T - unit @ half.T)
-    return values[1:].clamp_min(0), vectors[:, 1:]
+    half = image - unit * ((unit.T @ image + eigenvalue) / 2)
+    return torch.addmm(gram, torch.cat([half, unit], 1), torch.cat([unit, half], 1).T, alpha=-1)
 
 
 def _maximise_evidence(spectrum: RidgeSpectrum, y: Tensor, weights: Tensor) -> float:

@@ -10,14 +10,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kernwerk.utils import permutation
-from kernwerk_plugins.linalg import NystromFeatures, RidgeSpectrum, minimise_on_simplex
+from kernwerk_plugins.linalg import (
+    NystromFeatures,
+    RidgeSpectrum,
+    centre_gram,
+    minimise_on_simplex,
+    tile_side,
+)
 from kernwerk_plugins.matrix_kernel._dictionary import landmark_centroids
 from kernwerk_plugins.matrix_kernel._expansion import Candidate, Kind
 from kernwerk_plugins.matrix_kernel._problem import (
@@ -40,6 +46,12 @@ _MIN_ROWS = 12
 _MAX_EXACT_ROWS = 2000
 # The default number of features, and the fewest that are worth a fit where memory is short.
 _DEFAULT_RANK, _LEAST_RANK = 1024, 32
+# On more rows, a candidate is first fitted with so many features, and with half as many.
+_MIN_PROBED_ROWS, _PROBED_RANK = 1200, 256
+# If the error then falls by less than the first, those suffice; by less than the second, twice as many.
+_SMALL_GAINS = (0.005, 0.02)
+# Of the largest eigenvalue: thirty times float32's rounding, whose effect is then a few percent of the noise.
+_FLOAT32_RIDGE = 3.6e-6
 # Square arrays at once: Gram matrices under four metrics, two sets of eigenvectors, and LAPACK's own.
 _WORKING_MATRICES = 12
 # Outputs with different gaps need a decomposition each. All may take the work of so many of 1,000 rows.
@@ -55,21 +67,23 @@ _MAX_FOLD_ROWS = 50_000
 # Where pivoting stops. Moments are projected after they are summed, which costs its inverse in precision.
 _PIVOT_TOLERANCE = 1e-7
 # Bounds the features that are held at a time.
-_CHUNK_ROWS = 4096
+_CHUNK_ROWS = 2048
 _MEDIAN_ROWS = 10_000
 
-# The rows of a block, and the steps. Many rows can pay for a finer metric.
-_COARSE_METRIC, _FINE_METRIC, _MANY_ROWS = (256, 14), (512, 40), 2000
-# Bounds a block's differences, one for each pair of rows and column, to 200 MB.
-_MAX_DIFFERENCES = 5e7
+# The rows of each step's block. Many rows can pay for a finer metric. Powers of 2 would be slow to factor.
+_COARSE_METRIC, _FINE_METRIC, _MANY_ROWS = [250] * 14, [250] * 16 + [500] * 16, 2000
+# On a GPU, the gradient of a block's distances holds a number for each pair of rows and column.
+_MAX_DIFFERENCES = 1e8
 # Adam's step in the logarithms of the weights, and its two decay rates, which suit so few steps.
 _ADAM_RATE, _ADAM_DECAYS = 0.45, (0.5, 0.9)
 # A gradient below this, in nats, is no evidence, and moves a weight less than a whole step.
 _MIN_GRADIENT = 0.1
 # The logarithms have a normal prior about their mean, with this standard deviation.
 _PRIOR_SPREAD = 2.0
-# The ratios of noise to signal from which each output takes its likeliest. Lower ones would need float64.
-_METRIC_RIDGES = torch.logspace(-4, 3, 22)
+# Each output's ratio of noise to signal: its start and its limits. A lower one would need float64.
+_FIRST_METRIC_RIDGE, _METRIC_RIDGES = 0.3, (1e-4, 100.0)
+# Outputs share a factorisation if their ratios lie within this factor.
+_SHARED_RIDGES = 20.0
 
 # Over √rows, and as a share of the best error: a penalty that evens out shares which the rows cannot tell
 # apart.
@@ -99,7 +113,9 @@ def fit_average(
 ) -> Average:
     """Fit the data's candidates in place to the targets y, in at most `allowed` bytes."""
     rank = _candidate_rank(settings, len(y), data.rank, allowed)
-    problem = CandidateProblem(data.x, y, RowWeights.from_given(data.weights, y), validation, rank, data.seed)
+    chooses_rank = data.rank is None and settings.route != "exact" and len(y) > _MIN_PROBED_ROWS
+    weights = RowWeights.from_given(data.weights, y)
+    problem = CandidateProblem(data.x, y, weights, validation, rank, data.seed, chooses_rank)
     residuals = torch.stack([fit_candidate(candidate, problem) for candidate in data.candidates])
     return Average(data.candidates, problem, residuals)
 
@@ -167,6 +183,10 @@ class CandidateProblem:
     #: The number of Nyström features, or None for whole Gram matrices.
     rank: int | None
     seed: int
+    #: Whether a candidate may do with fewer features than `rank`.
+    chooses_rank: bool
+    #: The precision in which whole Gram matrices are decomposed.
+    dtype: torch.dtype = torch.float32
 
     @cached_property
     def patterns(self) -> list[tuple[Tensor, Tensor]]:
@@ -204,7 +224,8 @@ def fit_candidate(candidate: Candidate, problem: CandidateProblem) -> Tensor:
     trials = _learn_metrics(candidate, problem)
     metrics = torch.stack([scales for scales, _, _ in trials])
     candidate.scales = metrics[0] if (metrics == metrics[0]).all() else metrics.log().mean(0).exp()
-    fits = [_fit_ridges(candidate, problem, trials, has_trend=False)]
+    problem, fit = _fit_at_needed_rank(candidate, problem, trials)
+    fits = [fit]
     # No centroid lies in a long tail, so the kernel levels off there. Held-out rows say if a trend goes on.
     if candidate.on_centroids and candidate.kind != "linear" and x.shape[1] < len(x):
         fits.append(_fit_ridges(candidate, problem, trials, has_trend=True))
@@ -254,6 +275,23 @@ def _learn_metrics(candidate: Candidate, problem: CandidateProblem) -> list[_Tri
     return [(metric(every[fold != k]), None, places[fold[validation.rows] == k]) for k in range(_CROSS_FOLDS)]
 
 
+def _fit_at_needed_rank(
+    candidate: Candidate, problem: CandidateProblem, trials: list[_Trial]
+) -> tuple[CandidateProblem, _CandidateFit]:
+    """Take as many features as the gain from the last doubling of a few promises to be worth."""
+    if problem.chooses_rank and candidate.kind != "linear" and (problem.rank or math.inf) >= 4 * _PROBED_RANK:
+        probes = replace(problem, rank=_PROBED_RANK // 2), replace(problem, rank=_PROBED_RANK)
+        fits = [_fit_ridges(candidate, probe, trials, has_trend=False) for probe in probes]
+        weights = problem.weights[problem.validation.rows]
+        gains = (weights.mean(fits[0].residuals.square()) / weights.mean(fits[1].residuals.square())).log()
+        gain = gains.nan_to_num().mean().maximum(gains.nan_to_num().max() / 4)
+        if gain < _SMALL_GAINS[0]:
+            return probes[1], fits[1]
+        if gain < _SMALL_GAINS[1]:
+            problem = replace(problem, rank=2 * _PROBED_RANK)
+    return problem, _fit_ridges(candidate, problem, trials, has_trend=False)
+
+
 def _fit_ridges(
     candidate: Candidate, problem: CandidateProblem, trials: list[_Trial], has_trend: bool
 ) -> _CandidateFit:
@@ -287,9 +325,11 @@ def _fit_ridges(
             continue
         roots, centred = problem.weights.roots, y[known][:, outputs] - fit.mean
         choice = choose_ridges(residuals[places] * roots[held[places], None], centred * roots[known])
+        if final.is_rounded(fit, ridges[choice.places].min()):
+            return _fit_ridges(candidate, replace(problem, dtype=torch.float64), trials, has_trend)
         found[places[:, None], outputs] = choice.residuals / roots[held[places]]
-        rotated = replace(fit, loadings=fit.loadings @ choice.to_axes)
-        solved = rotated.solve(ridges[choice.places])[0] @ choice.from_axes
+        rotated = replace(fit, loadings=_rotate(fit.loadings, choice.to_axes))
+        solved = _rotate(rotated.solve(ridges[choice.places])[0], choice.from_axes)
         coefficients[:, outputs] = final.on_landmarks(solved, known)
         intercept[outputs] = fit.mean - fit.centre @ solved
     return _CandidateFit(final.landmarks, coefficients, intercept, found)
@@ -327,18 +367,28 @@ class _Basis:
         return self._candidate.warp(x) * self._scales
 
     def _at_landmarks(self, rows: Tensor) -> Tensor:
-        return self._candidate.basis(self._problem.x[rows], self._scales, self.landmarks, self.width)
+        parts = self._problem.x[rows].split(tile_side(rows.device) // 2)
+        return torch.cat([self._candidate.basis(x, self._scales, self.landmarks, self.width) for x in parts])
 
     def at(self, rows: Tensor, train: Tensor) -> Tensor:
-        return self._at_landmarks(rows) if self._gram is None else self._gram[rows][:, train]
+        if self._gram is None:
+            return self._at_landmarks(rows)
+        is_whole = rows is train and torch.equal(rows, torch.arange(self.width, device=rows.device))
+        return self._gram if is_whole else self._gram[rows][:, train]
 
     def spectrum(self, train: Tensor, outputs: Tensor) -> RidgeSpectrum:
         y, weights = self._problem.y[train][:, outputs], self._problem.weights.values[train, 0]
         if self._projection is None:
-            return RidgeSpectrum.from_gram(self.at(train, train), y, weights, normalize=True)
+            return RidgeSpectrum.from_gram(self.at(train, train), y, weights, True, self._problem.dtype)
         features = map(self._at_landmarks, train.split(_CHUNK_ROWS))
         chunks = zip(features, y.split(_CHUNK_ROWS), weights.split(_CHUNK_ROWS), strict=True)
         return RidgeSpectrum.from_chunks(chunks, self._projection, normalize=True)
+
+    def is_rounded(self, fit: RidgeSpectrum, ridge: Tensor) -> bool:
+        """Whether this ridge is too small for a decomposition in float32."""
+        if self._gram is None or self._problem.dtype == torch.float64:
+            return False
+        return bool(fit.values[0] + ridge < _FLOAT32_RIDGE * fit.values[-1])
 
     def leave_one_out(self, fit: RidgeSpectrum, train: Tensor, test: Tensor, outputs: Tensor) -> Tensor:
         problem, ridges = self._problem, self._problem.ridges
@@ -359,30 +409,32 @@ class _Basis:
 
 def learn_scales(kind: Kind, x: Tensor, y: Tensor, weights: RowWeights, seed: int) -> Tensor:
     """(columns,): what to multiply x by, for a kernel of bandwidth 1. y may hold NaN."""
-    size, steps = _FINE_METRIC if len(x) > _MANY_ROWS else _COARSE_METRIC
-    size = min(size, max(math.isqrt(int(2 * _MAX_DIFFERENCES / x.shape[1])), 32))
+    sizes = _FINE_METRIC if len(x) > _MANY_ROWS else _COARSE_METRIC
+    most = max(math.isqrt(int(_MAX_DIFFERENCES / x.shape[1])), 32)
     generator = torch.Generator().manual_seed(seed)
     y = (y - weights.mean(y)).nan_to_num()
     y = y / y.std(0).clamp_min(1e-12)
     # Outputs that repeat each other must not count as independent evidence.
     sample = thin(y, 1000)
-    counts = 1 / (sample.T @ sample / len(sample)).square().sum(1).clamp_min(1).float()
+    repeats = (torch.linalg.multi_dot([sample, sample.T, sample]) * sample).sum(0) / len(sample) ** 2
+    counts = 1 / repeats.clamp_min(1).float()
 
-    def draw() -> _MetricBlock:
-        rows = torch.randperm(len(x), generator=generator)[:size].to(x.device)
+    def draw(size: int) -> _MetricBlock:
+        rows = torch.randperm(len(x), generator=generator)[: min(size, most)].to(x.device)
         return _MetricBlock(kind, x[rows].float(), y[rows].float(), RowWeights(weights.values[rows].float()))
 
-    block = draw()
+    block, ridges = draw(sizes[0]), torch.full_like(counts, _FIRST_METRIC_RIDGE)
     logs = x.new_full(x.shape[1:], -math.log(2 * block.mean_distance() or 1), dtype=torch.float32)
     mean, square = torch.zeros_like(logs), torch.zeros_like(logs)
-    for step in range(1, steps + 1):
-        block = draw() if step > 1 and len(x) > size else block
-        gradient = block.gradient(logs.exp(), counts) - (logs - logs.mean()) / _PRIOR_SPREAD**2
+    for step, size in enumerate(sizes, 1):
+        block = draw(size) if step > 1 and len(x) > min(size, most) else block
+        gradient, ridges = block.gradient(logs.exp(), ridges, counts)
+        gradient = gradient - (logs - logs.mean()) / _PRIOR_SPREAD**2
         mean, square = gradient.lerp(mean, _ADAM_DECAYS[0]), gradient.square().lerp(square, _ADAM_DECAYS[1])
         spread = (square / (1 - _ADAM_DECAYS[1] ** step)).sqrt() + _MIN_GRADIENT
         # The last steps are shorter, so that the noise of the blocks averages out.
-        rate = _ADAM_RATE * min(1, 3 * (1 - (step - 1) / steps))
-        logs = logs + rate * mean / (1 - _ADAM_DECAYS[0] ** step) / spread
+        rate = _ADAM_RATE * min(1, 3 * (1 - (step - 1) / len(sizes)))
+        logs = logs.addcdiv(mean, spread, value=rate / (1 - _ADAM_DECAYS[0] ** step))
     return (logs.double() / (1 if kind == "laplacian" else 2)).exp()
 
 
@@ -390,47 +442,89 @@ class _MetricBlock:
     """The distance is Σ wⱼ·|xⱼ − zⱼ| for the Laplacian kernel, and Σ wⱼ·(xⱼ − zⱼ)² for Matérn's."""
 
     def __init__(self, kind: Kind, x: Tensor, y: Tensor, weights: RowWeights) -> None:
-        self._x, self._y, self._weights = x - x.mean(0), y, weights
-        self._differences = None
-        if kind == "laplacian":
-            first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
-            self._pairs = first * len(x) + second
-            self._differences = x.index_select(0, first).sub_(x.index_select(0, second)).abs_()
+        self._kind, self._x, roots = kind, x - x.mean(0), weights.roots
+        self._y, self._unit, self._total = (
+            roots * (y - weights.mean(y)),
+            roots / roots.norm(),
+            roots.square().sum(),
+        )
+        self._products = roots * roots.T
+        # Kish's effective number, or rows of little weight would pass for rows that are fitted well.
+        self._rows = (self._total.square() / weights.values.square().sum() - 1).clamp_min(1)
 
     def mean_distance(self) -> float:
-        return self._distances(torch.ones_like(self._x[0])).mean().item()
-
-    def _distances(self, w: Tensor) -> Tensor:
         x = self._x
-        if self._differences is None:
-            products = (x * w) @ x.T
-            return (products.diagonal() + products.diagonal()[:, None] - 2 * products).clamp_min(0)
-        upper = x.new_zeros(len(x) ** 2).index_copy_(0, self._pairs, self._differences @ w).view(len(x), -1)
-        return upper + upper.T
+        pairs = torch.pdist(x, 1) if self._kind == "laplacian" else torch.pdist(x).square()
+        return 2 * pairs.sum().item() / len(x) ** 2
 
-    def gradient(self, w: Tensor, counts: Tensor) -> Tensor:
-        """Of the log likelihood in log w, with each output's noise and signal at their likeliest."""
-        distances = self._distances(w)
-        if self._differences is None:
-            root = (5 * distances).sqrt().clamp_max(30)
-            decay = (-root).exp()
-            gram, slope = (1 + root + root.square() / 3) * decay, 5 / 6 * (1 + root) * decay
-        else:
-            gram = slope = (-distances.clamp_max(30)).exp()
-        fit = RidgeSpectrum.from_gram(gram, self._y, self._weights.values[:, 0], normalize=True)
-        ridges, weights = _METRIC_RIDGES.to(gram), self._weights.values
-        inverses = fit.inverses(ridges)
-        # Kish's effective number, or rows of little weight would pass for rows that are fitted well.
-        rows = (weights.sum().square() / weights.square().sum() - 1).clamp_min(1)
-        signals = (inverses.T @ fit.loadings.square() / rows).clamp_min(1e-12)
-        evidence = (inverses * ridges).log().sum(0)[:, None] - rows * (signals * ridges[:, None]).log()
-        best = evidence.argmax(0, keepdim=True)
-        inverses, counts = inverses[:, best[0]], counts * fit.loadings.any(0)
-        fitted = fit.axes @ (fit.loadings * inverses * (counts / signals.gather(0, best)).sqrt())
-        pulls = ((fit.axes * (inverses @ counts)) @ fit.axes.T - fitted @ fitted.T) * slope / fit.variance
-        if self._differences is None:
-            return w * (pulls.sum(0) @ self._x.square() - (self._x * (pulls @ self._x)).sum(0))
-        return w * (pulls.flatten()[self._pairs] @ self._differences)
+    def gradient(self, w: Tensor, ridges: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        """Of the log likelihood in log w, under these ridges. Also return likelier ones."""
+        if self._kind == "laplacian":
+            with torch.inference_mode(False), torch.enable_grad():
+                x = (self._x * w).requires_grad_()
+                distances, pairs = torch.pdist(x, 1), _upper_places(len(x), x.device)
+            upper = (
+                w.new_zeros(len(x) ** 2).index_copy_(0, pairs, _decay(distances.detach())).view(len(x), -1)
+            )
+            gram = (upper + upper.T).fill_diagonal_(1)
+            pulls, ridges = self._pulls(gram, ridges, counts)
+            (slopes,) = torch.autograd.grad(distances, x, pulls.mul_(gram).flatten().index_select(0, pairs))
+            return (slopes * x.detach()).sum(0), ridges
+        x = self._x * (5 * w).sqrt()
+        squares = x.square().sum(1)
+        distances = torch.addmm(squares + squares[:, None], x, x.T, alpha=-2).clamp_min_(0)
+        root = distances.sqrt()
+        decay = _decay(root)
+        slope = decay.addcmul(root, decay)
+        pulls, ridges = self._pulls(slope.addcmul(distances, decay, value=1 / 3), ridges, counts)
+        pulls *= slope
+        return (pulls.sum(0) @ x.square() - (x * (pulls @ x)).sum(0)) / 6, ridges
+
+    def _pulls(self, gram: Tensor, ridges: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        """−2 times the gradient in the Gram matrix, with each output's likeliest signal; and the ridges.
+
+        A Cholesky factor costs a fifth of the eigenvectors, but serves one ridge. So outputs with like
+        ridges share theirs, and MacKay's update moves each towards its likeliest.
+        """
+        unit, y = self._unit, self._y
+        gram = centre_gram(gram * self._products, unit, 0)
+        variance = gram.trace() / self._total
+        variance = variance.where(variance > 1e3 * torch.finfo(variance.dtype).eps, 2)
+        logs = ridges.log()
+        groups = ((logs - logs.min()) / math.log(_SHARED_RIDGES)).floor()
+        members = (groups == groups.unique()[:, None]).to(y)
+        shared = (members @ logs / members.sum(1)).exp()
+        # An eigenvalue of 1 more keeps the intercept's direction from costing precision.
+        matrices = torch.addmm(gram / variance, unit, unit.T).repeat(len(shared), 1, 1)
+        matrices.diagonal(0, 1, 2).add_(shared[:, None])
+        lower, failed = torch.linalg.cholesky_ex(matrices)
+        if failed.any():  # Rounding has outweighed a ridge.
+            return torch.zeros_like(gram), (10 * ridges).clamp_max(_METRIC_RIDGES[1])
+        inverses = torch.cholesky_inverse(lower).mT.sub_(unit @ unit.T / (1 + shared[:, None, None]))
+
+        solved, own = (inverses @ y * members[:, None]).sum(0), shared @ members
+        sizes, noise = (solved * y).sum(0), own * solved.square().sum(0)
+        used = (len(y) - 1 - shared * inverses.diagonal(0, 1, 2).sum(1)) @ members
+        ratios = noise / (sizes - noise).clamp_min(0) * used / (self._rows - used).clamp_min(1e-3)
+        # An output keeps half of its distance from the shared ridge, so that it can leave.
+        ridges = ((own * ridges).sqrt() * ratios).nan_to_num(math.inf).clamp(*_METRIC_RIDGES)
+
+        counts = counts * (sizes > 0)
+        fitted = solved * (counts * self._rows / sizes.clamp_min(1e-12)).sqrt()
+        pulls = torch.tensordot(members @ counts, inverses, 1).addmm_(fitted, fitted.T, alpha=-1)
+        return pulls.mul_(self._products).div_(variance), ridges
+
+
+def _decay(distances: Tensor) -> Tensor:
+    """exp(−distances). exp2 is quicker, and results that underflow would be slow."""
+    return (distances * -math.log2(math.e)).clamp_min_(-40).exp2_()
+
+
+@lru_cache(maxsize=4)
+def _upper_places(size: int, device: torch.device) -> Tensor:
+    """Where the results of `pdist` lie in a flattened square."""
+    first, second = torch.triu_indices(size, size, 1, device=device)
+    return first * size + second
 
 
 # What the held-out residuals decide.
@@ -441,8 +535,9 @@ class RidgeChoice(NamedTuple):
 
     #: (outputs,), places in the list of ridges.
     places: Tensor
-    to_axes: Tensor
-    from_axes: Tensor
+    #: Both are None where the outputs are their own axes.
+    to_axes: Tensor | None
+    from_axes: Tensor | None
     #: (rows, outputs), held out.
     residuals: Tensor
 
@@ -452,8 +547,7 @@ def choose_ridges(residuals: Tensor, y: Tensor) -> RidgeChoice:
 
     `residuals` are (rows, ridges, outputs), and y has the centred targets of all rows. Both are weighted.
     """
-    identity = torch.eye(y.shape[1]).to(y)
-    plain = _choose_along(residuals, identity, identity)
+    plain = _choose_along(residuals, None, None)
     if not 1 < y.shape[1] <= len(y) / _ROWS_PER_AXIS:
         return plain
     noise = noise_levels(plain.residuals.square().mean(0), y.square().mean(0))
@@ -464,7 +558,7 @@ def choose_ridges(residuals: Tensor, y: Tensor) -> RidgeChoice:
     return rotated if is_clear_gain(gains) else plain
 
 
-def _choose_along(residuals: Tensor, to_axes: Tensor, from_axes: Tensor) -> RidgeChoice:
+def _choose_along(residuals: Tensor, to_axes: Tensor | None, from_axes: Tensor | None) -> RidgeChoice:
     """An axis leaves the ridge that suits all only where its own is clearly better."""
     errors = residuals.square().mean(0)
     common, own = errors.clamp_min(1e-30).log().sum(1).argmin().expand(errors.shape[1]), errors.argmin(0)
@@ -473,7 +567,11 @@ def _choose_along(residuals: Tensor, to_axes: Tensor, from_axes: Tensor) -> Ridg
         return residuals.gather(1, places.expand(len(residuals), 1, -1))[:, 0]
 
     places = torch.where(is_clear_gain(at(common).square() - at(own).square()), own, common)
-    return RidgeChoice(places, to_axes, from_axes, at(places) @ from_axes)
+    return RidgeChoice(places, to_axes, from_axes, _rotate(at(places), from_axes))
+
+
+def _rotate(v: Tensor, axes: Tensor | None) -> Tensor:
+    return v if axes is None else v @ axes
 
 
 def choose_shares(residuals: Tensor, is_pooled: bool) -> Tensor:

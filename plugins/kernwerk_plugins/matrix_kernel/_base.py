@@ -67,6 +67,8 @@ class FittedModel:
     lam: float
     #: Or a sentence that says why there is none.
     calibration: Any = None
+    #: What a small fit makes that from, when it is first asked.
+    held_out: "HeldOut | None" = None
     #: A fit with one λ holds out no rows. It keeps these, and is cross-validated when it is first asked.
     postponed: tuple[FitSettings, TrainingData] | None = None
 
@@ -234,8 +236,9 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
 
     def _calibrate(self, model: FittedModel, learner: Learner, data: TrainingData) -> None:
         if learner.held_out is not None:
-            model.calibration = self._make_calibration(_collect_held_out(learner, data))
-            model.postponed = None
+            model.held_out, model.postponed = _collect_held_out(learner, data), None
+            if data.labels is not None or len(data.y) > _KEPT_ROWS:
+                model.calibration, model.held_out = self._make_calibration(model.held_out), None
         elif not self._precomputed:
             model.postponed = _postpone_calibration(learner.settings, data, model.lam)
 
@@ -245,7 +248,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         names = [term.name for term in terms] or [f"kernel {j}" for j in range(len(iterate.weights))]
         self.kernel_names_ = np.array(names, dtype=object)
         self.kernel_weights_ = iterate.weights.cpu().numpy()
-        self.output_kernel_ = learner.output_kernel().cpu().numpy()
+        self._output_kernel = learner.output_kernel().cpu()
         self.lam_, self.route_, self.dictionary_ = learner.lam, learner.route.name, learner.part
         self.objective_, self.gaps_ = iterate.objective, iterate.gaps
         self.converged_, self.n_iter_ = learner.converged, len(history)
@@ -255,7 +258,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
             "mse": np.array([error for _, error in learner.path]),
         }
         shares = learner.targets.output_shares()
-        self._shares = np.ones((1, len(self.output_kernel_))) if shares is None else shares.cpu().numpy()
+        self._shares = np.ones((1, data.y.shape[1])) if shares is None else shares.cpu().numpy()
         self._variances = learner.targets.variances.cpu()
         sample = data.x if self._precomputed else self._sample
         self._has_signal = learner.find_outputs_with_signal(lambda: self._predict_with(model, sample))
@@ -290,6 +293,8 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         if model.postponed is not None:
             settings, data = model.postponed
             self._calibrate(model, self._learn(settings, data)[1], data)
+        if model.held_out is not None:
+            model.calibration, model.held_out = self._make_calibration(model.held_out), None
         if model.calibration is None:
             raise KernwerkError("This fit has no held-out rows to calibrate on. Fit again with lam='auto'.")
         if isinstance(model.calibration, str):
@@ -349,6 +354,10 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         spans, expansion = self._columns.spans, self._models[0].expansion
         found = column_importances(expansion, self._sample, list(spans.values()), self._variances)
         return pd.DataFrame(found.numpy(), list(spans), self._output_names)
+
+    @property
+    def output_kernel_(self) -> np.ndarray:
+        return self._output_kernel.matrix().numpy()
 
     @property
     def output_correlation_(self) -> pd.DataFrame:

@@ -1,7 +1,8 @@
 """The dictionary: named base kernels, each on some of the columns, and their Nyström features."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from copy import deepcopy
 from itertools import groupby
 from typing import Any, Literal
@@ -23,6 +24,8 @@ _WIDE_COLUMNS, _MAX_COLUMN_TERMS = 50, 2000
 
 # The default limits on the features of one kernel and of all together. The moments of 4,096 take 134 MB.
 _DEFAULT_RANK, _DEFAULT_TOTAL = 512, 4096
+# In an average, the other fits see to interactions. So a Gaussian kernel starts with only so many features.
+_ROUGH_RANK = 64
 # Where even so few do not fit, a refusal serves better than a crude model.
 _LEAST_TOTAL = 512
 
@@ -144,20 +147,38 @@ def _make_names_distinct(terms: list[Term]) -> None:
             term.name += f" #{counts[term.name]}"
 
 
+def rough_ranks(terms: Sequence[Term], x: Tensor, refined: Collection[int] = ()) -> list[int]:
+    """How many features each default term may have in an average. The `refined` ones get the usual number.
+
+    On a column of two values, such as a category's level, any other kernel repeats the linear, and gets none.
+    """
+    low, high = x.aminmax(dim=0)
+    is_binary = ((x == low) | (x == high)).all(0).tolist()
+
+    def rank(j: int, term: Term) -> int:
+        if isinstance(term.kernel, Linear) or j in refined:
+            return _DEFAULT_RANK
+        return 0 if len(term.columns) == 1 and is_binary[int(term.columns)] else _ROUGH_RANK
+
+    return [rank(j, term) for j, term in enumerate(terms)]
+
+
 def choose_landmarks(
     terms: Sequence[Term],
     x: Tensor,
     rank: int | None,
     on_centroids: bool,
     fits: Callable[[int], bool] = lambda _: True,
+    limits: Sequence[int] | None = None,
 ) -> None:
-    """Give each term its features. Without a `rank`, choose one whose number of features `fits` in memory."""
+    """Give each term its features. Without a `rank`, choose one whose number of features `fits` in memory.
+
+    `limits` has the results of `rough_ranks`, which then take the place of the exact route's Gram matrices.
+    """
     max_rank = rank or _DEFAULT_RANK
-    x = NystromFeatures.candidates(x)
-    found = [
-        NystromFeatures.by_pivoting(term.kernel, points, max_rank, term.name)
-        for term, points in zip(terms, _landmark_pools(terms, x, on_centroids), strict=True)
-    ]
+    most = math.inf if limits and len(x) <= _DEFAULT_TOTAL else _DEFAULT_TOTAL
+    pools = _landmark_pools(terms, NystromFeatures.candidates(x), on_centroids)
+    found = list(map(_find_features, terms, pools, limits or [max_rank] * len(terms)))
 
     def total(each: int) -> int:
         return sum(min(len(features.landmarks), each) for features in found)
@@ -167,7 +188,7 @@ def choose_landmarks(
             each = int(each * 0.9)
         return each
 
-    usual = lower_until(max_rank, lambda count: count <= _DEFAULT_TOTAL)
+    usual = lower_until(max_rank, lambda count: count <= most)
     max_rank = lower_until(usual, lambda count: count <= _LEAST_TOTAL or fits(count))
     if max_rank < usual and fits(total(max_rank)):
         warn(
@@ -179,6 +200,14 @@ def choose_landmarks(
     for term, features in zip(terms, found, strict=True):
         kept = features.truncated(max_rank)
         term.landmarks, term.projection = kept.landmarks, kept.projection
+
+
+def _find_features(term: Term, points: Tensor, rank: int) -> NystromFeatures:
+    if not rank:
+        return NystromFeatures.of_landmarks(term.gram, points[:0])
+    if type(term.kernel) is Linear and len(term.columns) == 1:  # The column is its own feature.
+        return NystromFeatures(term.gram, points.new_ones(1, 1), points.new_ones(1, 1))
+    return NystromFeatures.by_pivoting(term.kernel, points, rank, term.name)
 
 
 def _landmark_pools(terms: Sequence[Term], x: Tensor, on_centroids: bool) -> Iterator[Tensor]:

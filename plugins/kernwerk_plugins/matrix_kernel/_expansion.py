@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple, cast
 
 import torch
@@ -17,8 +19,10 @@ Kind = Literal["linear", "laplacian", "matern"]
 # Checkpoints hold the candidates in this order.
 _KINDS: tuple[Kind, ...] = ("linear", "laplacian", "matern")
 
-# Bounds the Gram block that a prediction holds at a time.
-_CHUNK_ROWS = 1024
+# The rows of a prediction's Gram block, which then stays in the CPU's cache.
+_CHUNK_ROWS = 256
+# With fewer, it does not pay to look for columns of two values.
+_MANY_COLUMNS = _MANY_ROWS = 32
 
 _IMPORTANCE_ROWS = 512
 # Wide tables get fewer rows, so that the work stays near this many differences, or a second or two.
@@ -63,15 +67,11 @@ class Expansion(nn.Module):
             self.rows, self.weights = x, solution.weights.double()
 
     def forward(self, x: Tensor) -> Tensor:
-        parts = [
-            self.basis(part) @ self.coefficients + self.predict_candidates(part)
-            for part in x.split(_CHUNK_ROWS)
-        ]
-        return torch.cat(parts) + self.intercept
+        return self.predict_terms(x, range(len(self.terms))) + self.predict_candidates(x) + self.intercept
 
     def predict_candidates(self, x: Tensor) -> Tensor | float:
         """What the candidates add."""
-        return sum((candidate(x) for candidate in self.candidates if candidate.is_used), 0.0)
+        return sum((_in_chunks(each, x, _CHUNK_ROWS) for each in self.candidates if each.is_used), 0.0)
 
     def basis(self, x: Tensor) -> Tensor:
         if self.rows.numel() == 0:
@@ -81,16 +81,32 @@ class Expansion(nn.Module):
     def predict_terms(self, x: Tensor, terms: Sequence[int]) -> Tensor:
         """What these terms add."""
         if self.rows.numel():
-            return self._gram(x, terms) @ self.coefficients
-        own = self.coefficients.split([len(term.projection) for term in self.terms])
-        nothing = self.coefficients.new_zeros(len(x), self.coefficients.shape[1])
-        return sum((self.terms[j].features(x) @ own[j] for j in terms if own[j].any()), nothing)
+            return _in_chunks(lambda part: self._gram(part, terms) @ self.coefficients, x, _CHUNK_ROWS)
+        every = list(self.terms)
+        sizes = [term.projection.shape[0] for term in every]
+        own, ends = self.coefficients.split(sizes), [0, *accumulate(sizes)]
+        is_used = self.coefficients.any(1).tolist()
+        used = [
+            (every[j], every[j].projection @ own[j]) for j in terms if any(is_used[ends[j] : ends[j + 1]])
+        ]
+
+        def evaluate(part: Tensor) -> Tensor:
+            total = self.coefficients.new_zeros(len(part), self.coefficients.shape[1])
+            for term, coefficients in used:
+                total = total.addmm(term.gram(term.view(part), term.landmarks), coefficients)
+            return total
+
+        return _in_chunks(evaluate, x, 8 * _CHUNK_ROWS)
 
     def _gram(self, x: Tensor, terms: Sequence[int]) -> Tensor:
         total, weights = x.new_zeros(len(x), len(self.rows), dtype=torch.float64), self.weights.tolist()
         for term, weight in ((self.terms[j], weights[j]) for j in terms if weights[j]):
             total.add_(term.gram(term.view(x), term.view(self.rows)), alpha=weight)
         return total
+
+
+def _in_chunks(function: Callable[[Tensor], Tensor], x: Tensor, rows: int) -> Tensor:
+    return torch.cat([function(part) for part in x.split(rows if x.is_cpu else 4 * rows)])
 
 
 def _unfitted_candidates() -> Sequence[Candidate]:
@@ -121,7 +137,7 @@ class Candidate(nn.Module):
     def __init__(self, kind: Kind) -> None:
         super().__init__()
         self.kind = kind
-        self.kernel = {"linear": Linear(), "laplacian": Laplacian(1.0), "matern": Matern(1.0)}[kind]
+        self.kernel = {"linear": Linear(), "laplacian": _UnitLaplacian(1.0), "matern": Matern(1.0)}[kind]
         for name in ("centres", "spreads", "scales", "landmarks", "coefficients", "intercept"):
             self.register_buffer(name, torch.empty(0, dtype=torch.float64))
 
@@ -141,6 +157,25 @@ class Candidate(nn.Module):
         """(rows, width): the kernel at the landmarks, and then x if there is room for it."""
         found = self.kernel(self.warp(x) * scales, landmarks)
         return found if width == len(landmarks) else torch.cat([found, x.double()], 1)
+
+
+class _UnitLaplacian(Laplacian):
+    """The Laplacian kernel of bandwidth 1, made quick on the columns that encode categories."""
+
+    def forward(self, x: Tensor, z: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or x.requires_grad:
+            return super().forward(x, z)
+        total: Tensor | float = 0.0
+        if x.shape[1] >= _MANY_COLUMNS and min(len(x), len(z)) >= _MANY_ROWS:
+            # Where z has two values, the distance is linear in which of them it has: a matrix product.
+            low, high = z.aminmax(dim=0)
+            is_binary = ((z == low) | (z == high)).all(0)
+            to_low, to_high = ((x - end)[:, is_binary].abs() for end in (low, high))
+            total = torch.addmm(
+                to_low.sum(1, keepdim=True), to_high - to_low, (z > low)[:, is_binary].T.to(x)
+            )
+            x, z = x[:, ~is_binary], z[:, ~is_binary]
+        return torch.cdist(x, z, p=1).add_(total).mul_(-math.log2(math.e)).exp2_()
 
 
 class TraceableExpansion(nn.Module):

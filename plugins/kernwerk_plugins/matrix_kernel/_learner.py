@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kernwerk import KernwerkError, KernwerkWarning, Ranks
 from kernwerk.utils import warn
+from kernwerk_plugins.kernels import Linear
 from kernwerk_plugins.matrix_kernel._averaging import Average, fit_average, should_average
 from kernwerk_plugins.matrix_kernel._blocks import (
     check_output_kernel,
@@ -17,7 +18,7 @@ from kernwerk_plugins.matrix_kernel._blocks import (
     uniform_weights,
 )
 from kernwerk_plugins.matrix_kernel._descent import Descent, Iterate, SolverOptions
-from kernwerk_plugins.matrix_kernel._dictionary import WHOLE, WHOLE_INPUT
+from kernwerk_plugins.matrix_kernel._dictionary import WHOLE, WHOLE_INPUT, rough_ranks
 from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._grams import Shard
 from kernwerk_plugins.matrix_kernel._problem import (
@@ -29,13 +30,15 @@ from kernwerk_plugins.matrix_kernel._problem import (
 )
 from kernwerk_plugins.matrix_kernel._routes import AUTO_EXACT_BYTES, ExactRoute, LowRankRoute, choose_route
 from kernwerk_plugins.matrix_kernel._selection import (
+    PathHint,
     PenaltyChoice,
     StartingPoint,
     Validation,
     choose_penalty,
+    leave_one_out_problem,
     make_validation,
 )
-from kernwerk_plugins.matrix_kernel._targets import Targets, prepare_targets
+from kernwerk_plugins.matrix_kernel._targets import OutputKernel, Targets, prepare_targets
 
 # The closed form needs eigenvalues of outputs × outputs matrices.
 _MAX_CLOSED_FORM_OUTPUTS = 2000
@@ -45,6 +48,9 @@ _SUBSET_MARGIN = 1.02
 # Tall tables overfit less. To save time, only the linear subset is tried there, and only if its error on the
 # first fold is within this margin.
 _TALL_ROWS_PER_COLUMN, _SCREENING_MARGIN = 50, 1.1
+# In simulations, further features divided the error by about this power of 1 + missed signal / noise. They
+# must promise an error below the second share of the best, and go to the kernels that miss over the third.
+_RECOVERED, _WORTH_REFINING, _MISSED_SHARE = 0.25, 0.75, 0.05
 # Rows × the share of the variance that is explained. In simulations, about 1% of noise outputs exceeded the
 # first on held-out rows. Those that exceeded the second in a fit had been given functions of their own.
 _HELD_OUT_EVIDENCE, _FITTED_EVIDENCE = 6, 10
@@ -104,14 +110,19 @@ class Learner:
             self.validation = make_validation(settings.cv, data, self.targets.y, is_averaged)
             if is_averaged:
                 average = fit_average(settings, data, self.targets.y, self.validation, self._allowed)
-        unexplained = self._set_noise_levels(average)
+        hint = self._set_noise_levels(average)
 
-        self._build_route()
+        is_rough = hint is not None and _may_start_rough(settings, data)
+        self._build_route(ranks=rough_ranks(self._shard.terms, data.x) if is_rough else None)
         if self.validation is None:
             assert given is not None
             self._start_descent(given[0], self._cold_start(WHOLE))
             return
-        choice, residuals = self._cross_validate(self.validation, is_averaged, unexplained)
+        choice, residuals = self._cross_validate(self.validation, is_averaged, hint)
+        if hint and is_rough and (refined := self._terms_to_refine(choice, hint)):
+            hint = hint._replace(first=hint.first / 10)
+            self._build_route(ranks=rough_ranks(self._shard.terms, data.x, refined))
+            choice, residuals = self._cross_validate(self.validation, is_averaged, hint)
         self.held_out = self._complete_average(average, self.validation.rows, residuals)
         self._shard.broadcast_terms()
         self._start_descent(choice.lam, choice.start)
@@ -130,51 +141,58 @@ class Learner:
 
     def _check_memory(self) -> None:
         self._allowed, self._allowed_each = self._shard.dispatch(_memory_budgets, self.settings.memory_gb)
-        require_memory_for_outputs(len(self._data.y), self._data.y.shape[1], self._allowed)
+        y = self._data.y
+        is_factored = self._fits_in_span(y) and not self._data.stores_output_kernel
+        require_memory_for_outputs(len(y), y.shape[1], self._allowed, len(y) if is_factored else None)
 
-    def _set_noise_levels(self, average: Average | None) -> float | None:
-        """Choose what each target is divided by. Return the share of variance that the candidates leave."""
+    def _fits_in_span(self, y: Tensor) -> bool:
+        """A learned L lies in the span of the rows of Y, so more outputs than rows can be cut to that."""
+        return self.settings._learns_outputs() and y.shape[1] > len(y) and not y.isnan().any()
+
+    def _set_noise_levels(self, average: Average | None) -> PathHint | None:
+        """Choose what each target is divided by. Return what the candidates say about λ."""
         data, targets = self._data, self.targets
         variances = self._weights.variance(targets.y)
         # Classes, and the coefficients of curves, are in one unit. A given L relates standardised targets.
         has_units = data.labels is None and targets.curves is None and data.standardize
         if has_units and self.settings.robust:
             targets.noise = torch.where(variances > 1e-20, variances, 1).sqrt()
-        # A classifier may end with block descent alone, so that must take no short cut to its λ.
-        if average is None or data.labels is not None:
+        if average is None:
             return None
         noise = average.noise(variances)
         if has_units and self.settings._learns_outputs():
             targets.noise = noise * (variances / noise.square()).mean().clamp_min(1e-12).sqrt()
         units = 1 if targets.noise is None else targets.noise.square()
         unexplained = (noise.square().minimum(variances) / units).sum() / (variances / units).sum()
-        return unexplained.nan_to_num(1).item()
+        return PathHint.of(
+            unexplained.nan_to_num(1).item(), (variances / units).mean().item(), len(targets.y)
+        )
 
-    def _build_route(self, state: dict[str, Any] | None = None) -> None:
+    def _build_route(self, state: dict[str, Any] | None = None, ranks: list[int] | None = None) -> None:
         """Compute the Gram matrices or the features, and settle how each block is solved."""
         settings, targets = self.settings, self.targets
         y = targets.y if targets.noise is None else targets.y / targets.noise
         y, outputs = y.to(getattr(torch, settings.dtype)), y.shape[1]
         fixed = _fixed_output_kernel(settings, outputs)
-        # A learned L lies in the span of the rows of Y, so more outputs than rows can be cut down to that.
         self._span = None
-        if fixed is None and outputs > len(y) and not y.isnan().any():
+        if self._fits_in_span(y):
             self._span = torch.linalg.qr(y.T).Q
             y = y @ self._span
-        self.route = choose_route(
-            settings, self._data, y, self._shard, self._allowed, self._allowed_each, state
-        )
+        keeps_rows = True if self.validation and self.validation.leaves_one_out else None
+        limits = self._allowed, self._allowed_each
+        self.route = choose_route(settings, self._data, y, self._shard, *limits, state, keeps_rows, ranks)
         self._options = _choose_solvers(settings, fixed is not None, outputs, y.shape[1])
         even = torch.eye(y.shape[1], dtype=torch.float64) * self._options.tau / y.shape[1]
         self._cold_output_kernel = (even if fixed is None else fixed).to(y)
 
     def _cross_validate(
-        self, validation: Validation, is_averaged: bool, unexplained: float | None
+        self, validation: Validation, is_averaged: bool, hint: PathHint | None
     ) -> tuple[PenaltyChoice, Tensor]:
         """Choose the part of the dictionary and λ. Also return the weighted held-out residuals."""
         route, given = self.route, self.settings._given_penalties()
-        if validation.leaves_one_out and isinstance(route, ExactRoute):
-            folds = [route.leave_one_out(validation.copies, self._options.learn_weights)]
+        if validation.leaves_one_out:
+            rows = self._weights.roots, validation.copies
+            folds = [leave_one_out_problem(route.stack, route.targets, *rows, self._options.learn_weights)]
             order: Tensor | slice = validation.rows
         else:
             folds, order = [route.fold(*pair) for pair in validation.pairs], slice(None)
@@ -184,9 +202,7 @@ class Learner:
         def validate(part: str, count: int | None = None) -> PenaltyChoice:
             weights, output_kernel = cold = self._cold_start(part)
             lam_scale = (weights @ variances * output_kernel.diagonal().mean()).item() or 1.0
-            return choose_penalty(
-                folds[:count], self._options, cold, given, lam_scale, max_bytes, unexplained
-            )
+            return choose_penalty(folds[:count], self._options, cold, given, lam_scale, max_bytes, hint)
 
         choices = {WHOLE: validate(WHOLE)}
         is_wide = len(self._data.y) < _TALL_ROWS_PER_COLUMN * self._data.x.shape[1]
@@ -201,6 +217,22 @@ class Learner:
         choice = choices[self.part]
         self.path = choice.path
         return choice, self._leave_span(choice.residuals[order])
+
+    def _terms_to_refine(self, choice: PenaltyChoice, hint: PathHint) -> list[int]:
+        """The rough kernels whose further features could make block descent clearly the best fit so far.
+
+        The signal that they miss counts against the noise, which is the ridge, as in a Gaussian process.
+        """
+        route, terms = self.route, self._shard.terms
+        assert isinstance(route, LowRankRoute)
+        is_gaussian = choice.start[0].new_tensor([not isinstance(term.kernel, Linear) for term in terms])
+        missed = choice.start[0] * is_gaussian * route.missed_variances() / (choice.lam * len(self._data.y))
+        error = (
+            choice.error * len(choice.start[1]) / self.targets.y.shape[1]
+        )  # Of the outputs, and not of their span.
+        if error * (1 + missed.sum().item()) ** -_RECOVERED > _WORTH_REFINING * min(error, hint.error):
+            return []
+        return (missed > _MISSED_SHARE * missed.sum()).nonzero()[:, 0].tolist()
 
     def _complete_average(self, average: Average | None, rows: Tensor, residuals: Tensor) -> HeldOutResiduals:
         """Choose the shares of any average, given block descent's weighted residuals on the held-out rows."""
@@ -249,8 +281,8 @@ class Learner:
         coefficients = self.targets.to_prediction(self._leave_span(coefficients))
         return Solution(coefficients, self.targets.to_prediction(self._leave_span(intercept)), weights)
 
-    def output_kernel(self) -> Tensor:
-        return self.targets.to_output_kernel(self._leave_span(self._leave_span(self.iterate.output_kernel).T))
+    def output_kernel(self) -> OutputKernel:
+        return self.targets.to_output_kernel(self.iterate.output_kernel, self._span)
 
     @torch.no_grad()
     def find_outputs_with_signal(self, predict_sample: Callable[[], Tensor]) -> Tensor:
@@ -324,6 +356,12 @@ def _check_settings_suit_data(settings: FitSettings, data: TrainingData) -> None
         raise KernwerkError("average needs standardize=True. Leave one of them out.")
     if data.labels is not None and (settings.robust or settings.output_coordinates is not None):
         raise KernwerkError("robust and output_coordinates are for numeric targets. Leave them out.")
+
+
+def _may_start_rough(settings: FitSettings, data: TrainingData) -> bool:
+    """Whether the dictionary is the default one without groups, and its features are left to Kernwerk."""
+    is_default = data.is_default and any(WHOLE_INPUT in term.parts for term in data.terms or ())
+    return is_default and data.rank is None and settings.route != "exact"
 
 
 def _fixed_output_kernel(settings: FitSettings, outputs: int) -> Tensor | None:

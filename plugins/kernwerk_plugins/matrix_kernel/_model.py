@@ -277,6 +277,7 @@ class BlockDescent(FitSettings, Solver):
             candidates=candidates,
             is_default=model._is_default,
             on_centroids=model._on_centroids,
+            stores_output_kernel=True,
             target_scaler=model._target_scaler,
             output_names=[str(output) for output in model.shape.outputs],
         )
@@ -310,7 +311,7 @@ class BlockDescent(FitSettings, Solver):
         iterate, basis = learner.step(), learner.targets.curves
         progress = iterate.objective, self._metrics(), learner.converged
         curves = [each.to(self._x.device) for each in basis.extension()] if basis else []
-        return *progress, iterate.weights, learner.output_kernel(), *learner.solution(), *curves
+        return *progress, iterate.weights, learner.output_kernel().matrix(), *learner.solution(), *curves
 
     def finish(self) -> dict[str, float]:
         return dict(self._shard.coordinate(lambda: [self._final_metrics()])[0])

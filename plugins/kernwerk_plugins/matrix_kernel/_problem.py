@@ -109,6 +109,8 @@ class TrainingData:
     is_default: bool = False
     #: Whether the terms must hold centroids in place of rows.
     on_centroids: bool = False
+    #: Whether the caller keeps the output kernel as a whole matrix, as a checkpoint does.
+    stores_output_kernel: bool = False
     #: For messages: the outputs' names and units, and the user's numbers of the rows if those are known.
     output_names: Sequence[str] = ()
     target_scaler: Scaler = field(default_factory=Scaler.identity)
@@ -163,13 +165,12 @@ def memory_budgets(memory_gb: float | None, device: torch.device, ranks: Ranks) 
     return _MEMORY_FRACTION * alone, _MEMORY_FRACTION * each
 
 
-def require_memory_for_outputs(rows: int, outputs: int, allowed: float) -> None:
-    """Whatever the route, a fit holds a few copies of the targets and of the output kernel."""
+def require_memory_for_outputs(rows: int, outputs: int, allowed: float, size: int | None = None) -> None:
+    """Whatever the route, a fit holds a few copies of the targets, and of an output kernel of this `size`."""
     if outputs > _FEW_OUTPUTS:
         advice = "Fit fewer at a time, or predict their principal components."
-        require_memory(
-            8 * _OUTPUT_COPIES * outputs * (rows + outputs), allowed, f"A fit of {outputs:,} outputs", advice
-        )
+        needed = 8 * _OUTPUT_COPIES * (outputs * rows + (size or outputs) ** 2)
+        require_memory(needed, allowed, f"A fit of {outputs:,} outputs", advice)
 
 
 def require_memory(needed: float, allowed: float, what: str, advice: str) -> None:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError, Ranks
+from kernwerk.utils import permutation
 from kernwerk_plugins.kernels import Linear
-from kernwerk_plugins.linalg import CholeskyFactor, kernel_cholesky, pivoted_cholesky
+from kernwerk_plugins.linalg import CholeskyFactor, kernel_cholesky, pivoted_cholesky, symmetric_product
 from kernwerk_plugins.matrix_kernel._blocks import max_eigenvectors, seeded_normal, significant_eigenpairs
 from kernwerk_plugins.matrix_kernel._descent import Iterate
 from kernwerk_plugins.matrix_kernel._dictionary import choose_landmarks, feature_owners
@@ -36,7 +38,7 @@ from kernwerk_plugins.matrix_kernel._problem import (
     TrainingData,
     require_memory,
 )
-from kernwerk_plugins.matrix_kernel._selection import MAX_JUDGED_ROWS, FoldProblem, leave_one_out_residuals
+from kernwerk_plugins.matrix_kernel._selection import MAX_JUDGED_ROWS, FoldProblem
 
 # Beyond this much memory the exact route is also slow, so "auto" switches to the low-rank route.
 AUTO_EXACT_BYTES = 1.5 * GB
@@ -54,8 +56,12 @@ _EXACT_MATRICES = 4
 # Bounds the temporaries of one kernel evaluation.
 _GRAM_CHUNK_ROWS = 512
 
-# The samples whose features are held at a time, and the rows of one strip of moments.
-_FEATURE_CHUNK_ROWS, _STRIP = 1024, 256
+# A median distance among so many rows is good to a few percent, and the default bandwidths differ far more.
+_ROUGH_BANDWIDTH_ROWS = 500
+# With fewer rows, their moments would cost more than they save.
+_ROWS_PER_FEATURE = 2
+# The samples whose features are held at a time.
+_FEATURE_CHUNK_ROWS = 2048
 # A rough count of the (features, features) arrays that the fit and its folds hold at once.
 _LOW_RANK_MATRICES = 12
 # Relative to the diagonal. Slightly above float64's rounding, so that Cholesky passes on singular moments.
@@ -70,41 +76,51 @@ def choose_route(
     allowed: float,
     allowed_each: float,
     state: dict[str, Any] | None,
+    keeps_rows: bool | None = None,
+    ranks: Sequence[int] | None = None,
 ) -> ExactRoute | LowRankRoute:
-    """Fit the base kernels, and build the route to the targets y. The limits are `memory_budgets`' bytes."""
+    """Fit the base kernels, and build the route to the targets y. The limits are `memory_budgets`' bytes.
+
+    `ranks` asks for the low-rank route, with so many features for each kernel. `keeps_rows` says whether that
+    route holds the rows' features or only their moments; by default, whichever is quicker.
+    """
     if data.terms is None:
         if settings.route == "low_rank":
             raise KernwerkError("Precomputed kernels take the exact route. Leave route out.")
         return ExactRoute(_stack_precomputed(data.x, y.dtype, allowed), data, y)
-    shard.dispatch(_fit_terms)
-    shard.broadcast_terms()
     route = settings.route
     # The stored coefficients belong to the stored route and landmarks, whatever this machine would choose.
     if state is not None:
+        keeps_rows = len(state["descent"]["point"]["coefficients"]) == len(y)
         if any(term.projection.numel() for term in data.terms):
-            return LowRankRoute(shard, data, y, allowed)
+            return LowRankRoute(shard, data, y, allowed, keeps_rows)
         route = "low_rank" if "loadings" in state else "exact"
+    shard.dispatch(_fit_terms, ranks)
+    shard.broadcast_terms()
     if route == "exact":
         if data.on_centroids:
             raise KernwerkError("The exact route keeps the training rows. Leave route or centroids out.")
         eigenvectors = max_eigenvectors(settings.ridge_step, *y.shape)
         budget = _ExactBudget(allowed_each, y.dtype, shard.ranks.count, eigenvectors)
         return ExactRoute(_stack_terms(shard, budget), data, y)
-    if route == "auto" and data.rank is None and not data.on_centroids:
+    if route == "auto" and data.rank is None and not data.on_centroids and ranks is None:
         # Counted as for one process, so that the number of ranks does not change the model.
         budget = _ExactBudget(min(allowed, AUTO_EXACT_BYTES), y.dtype)
         with suppress(MemoryLimitError):
             return ExactRoute(_stack_terms(shard, budget), data, y)
-    choose_landmarks(
-        shard.terms, shard.x, data.rank, data.on_centroids, lambda count: _low_rank_bytes(count, y) <= allowed
-    )
-    return LowRankRoute(shard, data, y, allowed)
+
+    def fits(features: int) -> bool:
+        return _low_rank_bytes(features, y, keeps_rows) <= allowed
+
+    choose_landmarks(shard.terms, shard.x, data.rank, data.on_centroids, fits, ranks)
+    return LowRankRoute(shard, data, y, allowed, keeps_rows)
 
 
-def _fit_terms(shard: Shard) -> None:
+def _fit_terms(shard: Shard, ranks: Sequence[int] | None) -> None:
+    x = shard.x if ranks is None else shard.x[permutation(len(shard.x))[:_ROUGH_BANDWIDTH_ROWS]]
     with shard.ranks.failing_together():
-        for term in shard.terms:
-            term.fit(shard.x)
+        for term in shard.terms if ranks is None else compress(shard.terms, ranks):
+            term.fit(x)
 
 
 # The exact route.
@@ -142,13 +158,6 @@ class ExactRoute:
             ProjectedTargets.from_targets(self._y[train], intercept),
             held_out_residuals,
         )
-
-    def leave_one_out(self, copies: Tensor, learns_weights: bool) -> Callable[[], FoldProblem]:
-        def residuals(iterate: Iterate, lam: float, stack: AnyGramStack, y: Tensor) -> Tensor:
-            roots = self._weights.roots
-            return leave_one_out_residuals(stack, y, iterate, lam * len(y), roots, copies, learns_weights)
-
-        return lambda: FoldProblem(self.stack, self.targets, residuals)
 
     def solution(self, iterate: Iterate) -> Solution:
         coefficients = iterate.coefficients @ iterate.output_kernel
@@ -315,16 +324,18 @@ class LowRankRoute:
 
     name = "low_rank"
 
-    def __init__(self, shard: Shard, data: TrainingData, y: Tensor, allowed: float) -> None:
+    def __init__(
+        self, shard: Shard, data: TrainingData, y: Tensor, allowed: float, keeps_rows: bool | None
+    ) -> None:
         """The terms on rank 0 must already have their landmarks."""
         terms, x = shard.terms, shard.x
         self._shard, self._y, self._standardize = shard, y, data.standardize
         self._weights, self._is_weighted = RowWeights.from_given(data.weights, y), data.weights is not None
         owner = self._owner = feature_owners(terms)
         shard.broadcast_terms()
-        self._compress = _compresses(len(owner), y)
+        self._compress = _compresses(len(owner), y, keeps_rows)
         what = f"A fit with {len(owner):,} features"
-        require_memory(_low_rank_bytes(len(owner), y), allowed, what, "Use a lower rank.")
+        require_memory(_low_rank_bytes(len(owner), y, keeps_rows), allowed, what, "Use a lower rank.")
         self._all = torch.arange(len(x), device=x.device)
         #: The moments of all rows, or their features if they are not compressed.
         self._total = self._moments(self._all) if self._compress else self._features(self._all).to(y.dtype)
@@ -339,7 +350,7 @@ class LowRankRoute:
         def make() -> FoldProblem:
             factors, targets, means = self._problem(train)
             stack = replace(self.stack, factors=factors)
-            features = self._features(test).to(factors.dtype)
+            features = self._features(test).to(factors.dtype) if self._compress else self._total[test]
 
             def residuals(iterate: Iterate, *_: object) -> Tensor:
                 fitted = iterate.coefficients.to(factors) @ iterate.output_kernel.to(factors)
@@ -354,6 +365,14 @@ class LowRankRoute:
     def solution(self, iterate: Iterate) -> Solution:
         fitted = iterate.coefficients @ iterate.output_kernel
         return self._solution(iterate.weights, fitted, self.stack, self._all, self._means)
+
+    def missed_variances(self) -> Tensor:
+        """(kernels,): the part of each scaled Gaussian kernel's variance that its features leave out."""
+        variances = self.stack.variances(self.targets.rows, False)
+        if not self.targets.intercept:  # The features have been centred.
+            means = self._means[: len(self._owner)].square().to(variances)
+            variances = variances.index_add(0, self._owner, means * self.stack.scales[self._owner])
+        return (self.stack.scales - variances).clamp_min(0)
 
     def restore_coefficients(self, coefficients: Tensor, loadings: Tensor) -> Tensor:
         """Stored coefficients on the present compressed rows, given their `loadings` on the features.
@@ -409,14 +428,15 @@ class LowRankRoute:
         return self._shard.dispatch(_moments, rows, self._y, self._weights.roots)
 
 
-def _low_rank_bytes(features: int, y: Tensor) -> int:
-    held = min(len(y), MAX_JUDGED_ROWS) if _compresses(features, y) else len(y)
+def _low_rank_bytes(features: int, y: Tensor, keeps_rows: bool | None) -> int:
+    held = min(len(y), MAX_JUDGED_ROWS) if _compresses(features, y, keeps_rows) else len(y)
     return 8 * (_LOW_RANK_MATRICES * min(features, len(y)) ** 2 + 3 * features * held)
 
 
-def _compresses(features: int, y: Tensor) -> bool:
+def _compresses(features: int, y: Tensor, keeps_rows: bool | None) -> bool:
     """With missing targets each output would need its own moments, so the features are kept instead."""
-    return len(y) > features and not y.isnan().any()
+    keeps_rows = len(y) <= _ROWS_PER_FEATURE * features if keeps_rows is None else keeps_rows
+    return len(y) > features and not keeps_rows and not y.isnan().any()
 
 
 def _square_root(covariance: Tensor, cross: Tensor, cholesky: bool) -> tuple[Tensor, Tensor]:
@@ -445,10 +465,8 @@ def _moments(shard: Shard, rows: Tensor, y: Tensor, roots: Tensor) -> Tensor:
             features = stack_features(shard.terms, shard.x[part])
             block = torch.cat([features, y[part].double(), features.new_ones(len(part), 1)], 1)
             block *= roots[part]
-            for start in range(0, size, _STRIP):  # Only the upper triangle, which is half the work.
-                strip = slice(start, start + _STRIP)
-                products[strip, start:].addmm_(block[:, strip].T, block[:, start:])
-    return shard.ranks.sum(products.triu() + products.triu(1).T)
+            products += symmetric_product(block.T, block)
+    return shard.ranks.sum(products)
 
 
 def _own_chunks(shard: Shard, rows: Tensor) -> tuple[Tensor, ...]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kernwerk import KernwerkError, Split
 from kernwerk_plugins.linalg import centred_eigenpairs
-from kernwerk_plugins.matrix_kernel._blocks import RidgeStep
+from kernwerk_plugins.matrix_kernel._blocks import RidgeStep, Spectrum
 from kernwerk_plugins.matrix_kernel._descent import Descent, Iterate, SolverOptions
 from kernwerk_plugins.matrix_kernel._grams import AnyGramStack, GramStack, ProjectedTargets
 from kernwerk_plugins.matrix_kernel._problem import RowWeights, TrainingData
@@ -23,7 +23,7 @@ _FOLDS = 5
 # The choice of λ hardly changes beyond this many held-out rows, so further folds are left out.
 _MAX_HELD_OUT_ROWS = 1000
 # Large folds are thinned to so many rows in all, whose features and residuals are kept in memory.
-MAX_JUDGED_ROWS = 10_000
+MAX_JUDGED_ROWS = 5000
 # With fewer, a learned output kernel would flatter the leave-one-out error.
 _ROWS_PER_OUTPUT = 4
 _WHAT_CV_IS = "cv must be a number of folds, a scikit-learn splitter, or (train, test) pairs of row numbers"
@@ -48,6 +48,12 @@ _MIN_FLOAT32_LAM = 3e-5
 _SMALL_RISE, _DEEP_FALL, _CLEAR_RISE, _NO_GAIN, _SMALL_LAM = 1.02, 0.7, 1.05, 0.998, 0.01
 # In an average, the path also ends at the first step whose error is above this share of the one before.
 _STALLED = 0.995
+# A fit whose error is so many times the best other's will get little share, and stalls from this share on.
+_BEHIND, _STALLED_BEHIND = 1.5, 0.95
+# Times the unexplained share over √rows. In simulations, the best λ lay one to three steps below.
+_HINTED_START = 4.0
+# In an average, the path takes only enough folds to hold out so many targets. The others get its best λ.
+_PATH_VALUES = 5000
 # In an average, other fits make up for so much more error, and a larger λ leaves fewer idle kernels a weight.
 _SPARSITY_ALLOWANCE = 0.01
 
@@ -55,6 +61,8 @@ _SPARSITY_ALLOWANCE = 0.01
 _PRIOR_PRECISION = 1e-3
 # Bounds the work of leaving one out. The kernels of least weight are the ones left out.
 _MAX_LEVERAGE_KERNELS = 256
+# With fewer features than this share of the rows, their moments are quicker to decompose than the kernel.
+_THIN_SHARE = 0.6
 # The least factor on 1 − leverage at fixed η. Below it, the first order is no guide.
 _MIN_CORRECTION = 0.1
 
@@ -198,6 +206,21 @@ class FoldProblem(NamedTuple):
     held_out_residuals: Callable[[Iterate, float, AnyGramStack, Tensor], Tensor]
 
 
+class PathHint(NamedTuple):
+    """What the other fits of an average have shown."""
+
+    #: The share of the targets' variance that they leave, and their mean squared error.
+    unexplained: float
+    error: float
+    #: Where the path starts, relative to `lam_scale`·√outputs. If that is too low, it starts again.
+    first: float
+
+    @classmethod
+    def of(cls, unexplained: float, variance: float, rows: int) -> "PathHint":
+        unexplained = max(unexplained, 1e-3)
+        return cls(unexplained, unexplained * variance, unexplained * min(_HINTED_START / rows**0.5, 0.5))
+
+
 @dataclass(frozen=True)
 class PenaltyChoice:
     lam: float
@@ -221,20 +244,25 @@ def choose_penalty(
     given: list[float] | None,
     lam_scale: float,
     max_bytes: float,
-    unexplained: float | None,
+    hint: PathHint | None,
 ) -> PenaltyChoice:
     """Choose the best of the `given` values, or follow a path until the error stops falling.
 
     `lam_scale` is the λ at which the ridge term equals the trace of K⊗L over the number of outputs. The folds
-    are cached from one λ to the next if they fit in `max_bytes`. If other fits have shown what share of the
-    targets is `unexplained`, the path starts near its best λ, and ends at the first step without a gain.
+    are cached from one λ to the next if they fit in `max_bytes`. With a `hint`, the path starts near its best
+    λ, ends at the first step without a gain, and is followed on only as many folds as it needs.
     """
     fold_paths = [_FoldPath(make, options, cold, max_bytes / len(folds)) for make in folds]
     path: list[tuple[float, float]] = []
     best_start, first_error = cold, math.inf
-    for lam in sorted(set(given), reverse=True) if given else _penalty_grid(lam_scale, cold[1], unexplained):
+    for lam in sorted(set(given), reverse=True) if given else _penalty_grid(lam_scale, cold[1], hint):
         use_float32 = lam >= _MIN_FLOAT32_LAM * lam_scale and _suits_float32(lam_scale)
-        residuals = [fold_path.residuals(lam, use_float32) for fold_path in fold_paths]
+        residuals = []
+        for fold_path in fold_paths:
+            residuals.append(fold_path.residuals(lam, use_float32))
+            if hint and not given and sum(map(torch.numel, residuals)) >= _PATH_VALUES:
+                break
+        fold_paths = fold_paths[: len(residuals)]
         path.append((lam, _mean_square(torch.cat(residuals))))
         first_error = min(first_error, _mean_square(residuals[0]))
         if path[-1][1] <= min(error for _, error in path):
@@ -243,11 +271,17 @@ def choose_penalty(
             weights, output_kernel = (torch.stack(parts).mean(0) for parts in starts)
             best_start = options.penalty.feasible(weights), output_kernel
         errors = [error for _, error in path]
-        is_stalled = unexplained is not None and len(path) > 2 and errors[-1] > _STALLED * errors[-2]
-        if not given and (is_stalled or _has_plateaued(errors, lam / lam_scale)):
+        if not given and ((hint and _has_stalled(errors, hint)) or _has_plateaued(errors, lam / lam_scale)):
             break
-    allowance = 0.0 if unexplained is None else _SPARSITY_ALLOWANCE
-    lam = min(path, key=lambda pair: pair[1])[0] if given else _parabolic_minimum(path, allowance)
+    if not given and hint and hint.first < hint.unexplained and errors[0] == min(errors):
+        higher = hint._replace(first=3 * hint.unexplained)
+        return choose_penalty(folds, options, cold, given, lam_scale, max_bytes, higher)
+    best = min(path, key=lambda pair: pair[1])[0]
+    if rest := folds[len(fold_paths) :]:  # A learned L has seen their rows, so it starts afresh.
+        found = choose_penalty(rest, options, (best_start[0], cold[1]), [best], lam_scale, 0, None)
+        best_residuals = torch.cat([best_residuals, found.residuals])
+    allowance = _SPARSITY_ALLOWANCE if hint else 0.0
+    lam = best if given else _parabolic_minimum(path, allowance)
     return PenaltyChoice(lam, best_start, path, first_error, best_residuals)
 
 
@@ -255,11 +289,17 @@ def _mean_square(residuals: Tensor) -> float:
     return residuals.square().nansum().item() / max(int((~residuals.isnan()).sum()), 1)
 
 
-def _penalty_grid(lam_scale: float, output_kernel: Tensor, unexplained: float | None) -> Iterable[float]:
+def _penalty_grid(lam_scale: float, output_kernel: Tensor, hint: PathHint | None) -> Iterable[float]:
     """A decreasing sequence of λ, from one that shrinks even a dominant direction of L nearly to zero."""
-    highest = math.sqrt(len(output_kernel)) * (10 if unexplained is None else 3 * max(unexplained, 1e-3))
+    highest = math.sqrt(len(output_kernel)) * (hint.first if hint else 10)
     steps = math.floor(math.log(highest / _MIN_RELATIVE_LAM[output_kernel.dtype], _LAM_RATIO))
     return (lam_scale * highest / _LAM_RATIO**step for step in range(steps + 1))
+
+
+def _has_stalled(errors: list[float], hint: PathHint) -> bool:
+    if len(errors) < 3:
+        return len(errors) == 2 and errors[1] > errors[0] and hint.first < hint.unexplained
+    return errors[-1] > errors[-2] * (_STALLED_BEHIND if errors[-1] > _BEHIND * hint.error else _STALLED)
 
 
 def _has_plateaued(errors: list[float], relative_lam: float) -> bool:
@@ -353,6 +393,17 @@ def _run_to_plateau(descent: Descent) -> Iterate:
 # Leaving out each row in turn, in place of folds.
 
 
+def leave_one_out_problem(
+    stack: AnyGramStack, targets: ProjectedTargets, roots: Tensor, copies: Tensor, learns_weights: bool
+) -> Callable[[], FoldProblem]:
+    """One problem with all rows, which stands in for the folds."""
+
+    def residuals(iterate: Iterate, lam: float, stack: AnyGramStack, y: Tensor) -> Tensor:
+        return leave_one_out_residuals(stack, y, iterate, lam * len(y), roots, copies, learns_weights)
+
+    return lambda: FoldProblem(stack, targets, residuals)
+
+
 def leave_one_out_residuals(
     stack: AnyGramStack,
     y: Tensor,
@@ -367,12 +418,22 @@ def leave_one_out_residuals(
     With η and L fixed they are exact. But a learned η has seen the row too. To first order, its response to
     the targets is that of further regressors, one for each kernel in use, so these are added to the leverage.
     """
-    weights = iterate.weights
-    values, vectors = centred_eigenpairs(stack.combine(weights).matrix(), roots.to(y))
+    weights, unit = iterate.weights, (roots / roots.norm()).to(y)
+    gram = stack.combine(weights)
+    is_thin = gram.rank_bound < _THIN_SHARE * len(y)
+    if is_thin:
+        spectrum = Spectrum.from_factor(gram.factor - gram.factor @ unit @ unit.T)
+        values, vectors = spectrum.values, spectrum.vectors
+    else:
+        values, vectors = centred_eigenpairs(gram.matrix(), unit)
     gains, axes = torch.linalg.eigh(iterate.output_kernel)
     inverses = 1 / (values[:, None] * gains.clamp_min(0) + ridge)
-    loadings = vectors.T @ y @ axes
-    coefficients, precisions = vectors @ (loadings * inverses), vectors.square() @ inverses
+    y, squares = y @ axes, vectors.square()
+    loadings = vectors.T @ y
+    coefficients, precisions = vectors @ (loadings * inverses), squares @ inverses
+    if is_thin:  # On the rest of the space, the kernel is 0.
+        coefficients += (y - vectors @ loadings) / ridge
+        precisions += (1 - unit.square() - squares.sum(1, keepdim=True)).clamp_min(0) / ridge
     copies = copies[:, None].to(y)
     one_minus_leverage = (ridge * precisions - (copies - 1) * (1 - ridge * precisions)).clamp_min(1e-12)
     residuals = ridge * coefficients / one_minus_leverage
@@ -384,7 +445,7 @@ def leave_one_out_residuals(
         parts = parts - (shares / shares.sum())[:, None, None] * parts.sum(0)
         parts = (parts.mT.contiguous() @ vectors).flatten(1)
         solved = parts * inverses.T.flatten()
-        prior = _PRIOR_PRECISION * (loadings.square() * inverses).mean() + torch.finfo(y.dtype).tiny
+        prior = _PRIOR_PRECISION * (y * coefficients).mean() + torch.finfo(y.dtype).tiny
         sizes, directions = torch.linalg.eigh(parts @ solved.T)
         whitened = (directions / (sizes.clamp_min(0) + prior).sqrt()).T @ solved
         leverages = (whitened.view(count, len(gains), -1) @ vectors.T).square().sum(0).T

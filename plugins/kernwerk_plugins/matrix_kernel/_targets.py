@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -73,6 +73,19 @@ def prepare_targets(
     return Targets(y, variances, curves, bool(settings.robust) and data.standardize, **fitted)
 
 
+class OutputKernel(NamedTuple):
+    """basis·core·basisᵀ, which for many outputs takes far less memory. Without a basis it is the core."""
+
+    core: Tensor
+    basis: Tensor | None
+
+    def matrix(self) -> Tensor:
+        return self.core if self.basis is None else self.basis @ self.core @ self.basis.T
+
+    def cpu(self) -> OutputKernel:
+        return OutputKernel(self.core.cpu(), None if self.basis is None else self.basis.cpu())
+
+
 @dataclass
 class Targets:
     """The targets that are fitted, and the way from block descent's results back to the given outputs."""
@@ -106,16 +119,23 @@ class Targets:
             v = v * self.shares[0]
         return self.to_outputs(v)
 
-    def to_output_kernel(self, learned: Tensor) -> Tensor:
-        """Block descent's L as that of the given targets, with the same trace."""
-        found = learned
+    def to_output_kernel(self, learned: Tensor, span: Tensor | None) -> OutputKernel:
+        """Block descent's L as that of the given targets, with the same trace. It may be in their `span`."""
+        core, basis = learned, None if span is None else span.to(learned)
         if self.noise is not None:
             scales = self.noise
             if self.is_clipped:
                 scales = scales / self.variances.sqrt().where(self.variances > 1e-20, 1)
-            found = scales * found * scales[:, None]
-            found = found * learned.trace() / found.trace().clamp_min(1e-300)
-        return found if self.curve_basis is None else self.curve_basis.T @ found.double() @ self.curve_basis
+            if basis is None:
+                core = scales * core * scales[:, None]
+                trace = core.trace()
+            else:
+                core, basis = core.double(), scales[:, None] * basis
+                trace = (basis @ core * basis).sum()
+            core = core * learned.trace() / trace.clamp_min(1e-300)
+        if self.curve_basis is not None:
+            core, basis = core.double(), self.curve_basis.T if basis is None else self.to_outputs(basis.T).T
+        return OutputKernel(core, basis)
 
     def output_shares(self) -> Tensor | None:
         """(1 + candidates, outputs). A point of a curve has the mean of its directions' shares."""

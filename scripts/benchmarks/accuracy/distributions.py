@@ -39,6 +39,7 @@ def trial(name: str, rows: int) -> tuple[dict[str, list[float]], float]:
     y = x.pop("target").to_numpy(float)
     started = time.process_time()
     model = WithControl().fit(x[:rows], y[:rows])
+    model.predict_interval(x[:1])  # A small fit is calibrated when it is first asked.
     cost = model.seconds_ / (time.process_time() - started - model.seconds_)
     encoded = Encoding.of(x[:rows]).apply(x).numpy()
     forest = RandomForestQuantileRegressor(

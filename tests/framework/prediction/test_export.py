@@ -19,6 +19,7 @@ CASES = {
     "mlp": ({"_name_": "mlp", "width": 8}, "hsic", "gradient"),
     "trees": ("trees", "mse", {"_name_": "boosting", "trees": 5, "leaves": 6}),
     "matrix_kernel": ({"_name_": "matrix_kernel", "by": "input"}, "mse", DESCENT),
+    "matrix_kernel average": ("matrix_kernel", "mse", "block_descent"),
     "other kernels": ({"_name_": "matrix_kernel", "kernels": KERNELS}, "mse", DESCENT),
     "low rank": ({"_name_": "matrix_kernel", "by": "input", "rank": 12}, "mse", DESCENT),
     "kernel by gradient": ({"_name_": "matrix_kernel", "by": "input", "rank": 12}, "hsic", "gradient"),

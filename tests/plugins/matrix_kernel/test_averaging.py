@@ -13,7 +13,7 @@ from sklearn.model_selection import TimeSeriesSplit
 from kernwerk import KernwerkError
 from kernwerk_plugins.kernels import Laplacian, Matern
 from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
-from kernwerk_plugins.matrix_kernel._averaging import _METRIC_RIDGES, _MetricBlock, choose_shares
+from kernwerk_plugins.matrix_kernel._averaging import _MetricBlock, choose_shares
 from kernwerk_plugins.matrix_kernel._problem import RowWeights
 from reference.matrix_kernel import additive_problem
 
@@ -27,13 +27,29 @@ def test_the_gradient_of_the_metric_is_that_of_the_marginal_likelihood(kind):
     scaled = x * (logs if kind == "laplacian" else logs / 2).exp()
     contrasts = torch.linalg.qr(torch.ones(30, 1).double(), mode="complete").Q[:, 1:]
     gram = contrasts.T @ (Laplacian(1.0) if kind == "laplacian" else Matern(1.0))(scaled, scaled) @ contrasts
-    covariances = gram * 30 / gram.trace().item() + _METRIC_RIDGES[:, None, None] * torch.eye(29)
-    squares = (contrasts.T @ y * torch.linalg.solve(covariances, (contrasts.T @ y)[None])).sum(1)
-    (-(29 * squares.log() + covariances.logdet()[:, None]).amin(0).sum() / 2).backward()
-    found = _MetricBlock(kind, x, y, RowWeights.from_given(None, y)).gradient(
-        logs.detach().exp(), torch.ones(2).double()
-    )
+    ridges = torch.tensor([0.02, 3.0], dtype=torch.float64)  # Too far apart to share a factor.
+    covariances = gram * 30 / gram.trace().item() + ridges[:, None, None] * torch.eye(29)
+    centred = (y.T @ contrasts)[..., None]
+    squares = (centred * torch.linalg.solve(covariances, centred)).sum((1, 2))
+    (-(29 * squares.log() + covariances.logdet()).sum() / 2).backward()
+    block = _MetricBlock(kind, x, y, RowWeights.from_given(None, y))
+    found, _ = block.gradient(logs.detach().exp(), ridges, torch.ones(2).double())
     np.testing.assert_allclose(found, logs.grad, atol=1e-5)
+
+
+def test_the_ridges_of_the_metric_move_to_each_outputs_likeliest():
+    x, noise = torch.tensor(np.random.default_rng(0).normal(size=(2, 80, 2)))
+    y, w = x[:, :1].sin() + noise * torch.tensor([0.05, 0.7]), torch.full((2,), 0.2).double()
+    block, found = _MetricBlock("matern", x, y, RowWeights.from_given(None, y)), torch.ones(2).double()
+    for _ in range(14):
+        found = block.gradient(w, found, torch.ones(2).double())[1]
+    contrasts = torch.linalg.qr(torch.ones(80, 1).double(), mode="complete").Q[:, 1:]
+    values, vectors = torch.linalg.eigh(contrasts.T @ Matern(5**0.5)(x, x) @ contrasts)
+    ridges = torch.logspace(-4, 2, 400).double()
+    variances = values * 80 / values.sum() + ridges[:, None]
+    squares = (1 / variances) @ (vectors.T @ contrasts.T @ y).square()
+    likeliest = ridges[(79 * squares.log() + variances.log().sum(1, keepdim=True)).argmin(0)]
+    np.testing.assert_allclose(found, likeliest, rtol=0.05)
 
 
 @given(seed=st.integers(0, 999))
@@ -90,17 +106,18 @@ def test_the_error_of_leaving_one_out_allows_for_the_learned_weights():
 
 def test_given_folds_judge_the_candidates_too():
     """Rows of one site are near copies, so leaving out single rows would promise far too much."""
-    random, site = np.random.default_rng(0), np.arange(1500) // 5
-    x = random.normal(size=(300, 3))[site] + 0.01 * random.normal(size=(1500, 3))
-    y = x[:, 0] + random.normal(size=300)[site] + 0.05 * random.normal(size=1500)
+    site = np.arange(1500) // 5
 
-    def coverage(model):
-        lower, upper = model.predict_interval(x[150:])
+    def coverage(seed, cv, groups=None):
+        random = np.random.default_rng(seed)
+        x = random.normal(size=(300, 3))[site] + 0.01 * random.normal(size=(1500, 3))
+        y = x[:, 0] + random.normal(size=300)[site] + 0.05 * random.normal(size=1500)
+        lower, upper = MatrixKernelRegressor(cv=cv).fit(x[:150], y[:150], groups).predict_interval(x[150:])
         return np.mean((lower < y[150:]) & (y[150:] < upper))
 
-    by_site = MatrixKernelRegressor(cv=3).fit(x[:150], y[:150], cv_groups=site[:150])
-    assert 0.8 < coverage(by_site) < 0.98
-    assert coverage(MatrixKernelRegressor(cv=5).fit(x[:150], y[:150])) < 0.5
+    # With 30 sites, one fit's coverage has a standard deviation of 0.06.
+    assert 0.8 < np.mean([coverage(seed, 3, site[:150]) for seed in range(4)]) < 0.98
+    assert coverage(0, 5) < 0.5
 
 
 @pytest.mark.parametrize("route", ROUTES)

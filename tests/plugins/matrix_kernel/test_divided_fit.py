@@ -47,9 +47,9 @@ CASES = {
     ),
     "missing targets": ({"by": "input"}, {"lam": 0.1}, {"missing": True}),
     "weights": ({}, {"lam": [0.3, 0.03], "cv": 2}, {"weighted": True}),
-    "weights, low rank": ({"rank": 3}, {"lam": 0.1}, {"weighted": True}),
+    "weights, low rank": ({"rank": 2}, {"lam": 0.1}, {"weighted": True}),
     "two rows": ({"kernels": [RBF()]}, {"lam": 0.1}, {"rows": 2}),
-    "low rank": ({"rank": 3}, {"lam": [0.3, 0.03], "cv": 2}, {}),
+    "low rank": ({"rank": 2}, {"lam": [0.3, 0.03], "cv": 2}, {}),
     "low rank, missing targets": ({"rank": 3}, {"lam": 0.1}, {"missing": True}),
 }
 
@@ -186,7 +186,7 @@ def test_ranks_divide_the_work_and_match_one_process():
 
 
 def test_a_low_rank_state_resumes_when_the_compressed_rows_have_turned():
-    solver = started(Ranks(), {"rank": 3}, {"lam": 0.01})
+    solver = started(Ranks(), {"rank": 2}, {"lam": 0.01})
     stepped(solver, 2)
     state = solver.state_dict()
     coefficients = state["descent"]["point"]["coefficients"]

@@ -1,6 +1,7 @@
 """A fit that goes on where other landmarks, or another route, would be chosen."""
 
 import shutil
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -81,6 +82,19 @@ def test_the_stored_route_is_kept_where_another_would_be_chosen(before, after):
         take_steps(solver, 500)
     assert second.finish()["low_rank"] == (before == "low_rank")
     torch.testing.assert_close(second.problem.model(x), whole.problem.model(x), atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("rows", [300, 1100])
+def test_an_average_goes_on_exactly_whether_it_holds_rows_or_moments(rows):
+    x, y = map(torch.tensor, additive_problem(rows, 2, columns=3))
+    x[:, 2] = x[:, 2] > 0
+    first = start_descent(x, y, tol=1e-5)
+    take_steps(first, 2)
+    second = start_descent(x, y, deepcopy(first.problem.model), tol=1e-5)
+    second.load_state_dict(deepcopy(first.state_dict()))
+    for solver in (first, second):
+        take_steps(solver, 5)
+    torch.testing.assert_close(second.problem.model(x), first.problem.model(x), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])

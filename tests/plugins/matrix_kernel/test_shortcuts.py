@@ -1,9 +1,13 @@
 """What makes a fit quick must not change it; and on a GPU, inner loops must not make the host wait."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
-from sklearn.linear_model import Ridge
+from scipy.spatial.distance import cdist
+from sklearn.linear_model import Ridge, RidgeCV
+from sklearn.preprocessing import scale
 from torch.overrides import TorchFunctionMode
 
 from kernwerk import KernwerkError, group_columns
@@ -29,6 +33,15 @@ class Waits(TorchFunctionMode):
             self.count += any(torch.is_tensor(i) and (i.dtype == torch.bool or i.ndim == 0) for i in indices)
         self.count += name in READS | SIZED_BY_VALUES | CHECKED_ON_THE_HOST
         return func(*args, **kwargs or {})
+
+
+class LargestTensor(TorchFunctionMode):
+    size = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        self.size = max(self.size, result.numel() if torch.is_tensor(result) else 0)
+        return result
 
 
 def waits(work):
@@ -149,10 +162,64 @@ def test_the_linear_kernel_can_still_win_on_a_long_table():
 
 
 def test_the_moments_of_many_features_are_summed_in_strips_to_the_whole_ones():
-    x, y = additive_problem(400, 2, columns=300)
+    x, y = additive_problem(700, 2, columns=300)
     fixed = {"standardize": False, "output_kernel": "identity", "lam": 0.1, "route": "low_rank", "cv": 2}
     found = MatrixKernelRegressor(kernels="linear", **fixed).fit(x, y).predict(x)
-    np.testing.assert_allclose(found, Ridge(40, fit_intercept=False).fit(x, y).predict(x), atol=1e-6)
+    np.testing.assert_allclose(found, Ridge(70, fit_intercept=False).fit(x, y).predict(x), atol=1e-6)
+
+
+def test_rough_kernels_get_more_features_where_those_would_make_the_best_fit():
+    random = np.random.default_rng(0)
+    x, centres = random.normal(size=(900, 6)), random.normal(size=(30, 6))
+    y = 2 * np.exp(-cdist(x, centres, "sqeuclidean") / 6) @ random.normal(size=30) + np.sin(4 * x[:, 0])
+    y += 0.05 * random.normal(size=900)
+    ours, exact, rough = (
+        1 - MatrixKernelRegressor(**settings).fit(x[:400], y[:400]).score(x[400:], y[400:])
+        for settings in ({}, {"route": "exact"}, {"rank": 64})
+    )
+    assert ours < 1.05 * exact < 0.9 * rough
+
+
+@pytest.mark.parametrize("noise", [0, 0.7])
+def test_the_candidates_take_the_features_that_the_noise_calls_for(noise):
+    x, errors = np.split(np.random.default_rng(0).normal(size=(1800, 4)), [3], 1)
+    y = np.sin(2 * x[:, 0] * x[:, 1]) * bool(not noise) + np.tanh(x[:, 2]) + noise * errors[:, 0]
+    models = [MatrixKernelRegressor(rank=rank).fit(x[:1300], y[:1300]) for rank in (None, 400)]
+    ours, given = (1 - model.score(x[1300:], y[1300:]) for model in models)
+    assert ours < (1.01 if noise else 0.9) * given
+    if noise:
+        assert len(pickle.dumps(models[0])) < len(pickle.dumps(models[1])) / 2
+
+
+def test_a_smooth_target_without_noise_is_fitted_beyond_float32():
+    y = np.sin(X[:, 0] + X[:, 1])
+    fit = MatrixKernelRegressor(kernels="linear", average=True).fit(X[:, :2], y)
+    assert np.abs(fit.predict(X[:, :2]) - y).mean() < 1e-4
+
+
+def test_leaving_one_out_on_few_features_is_that_of_ridge_regression():
+    fixed = {"kernels": "linear", "output_kernel": "identity", "route": "low_rank", "average": True}
+    found = MatrixKernelRegressor(lam=[1.0, 0.01], **fixed).fit(X, Y).path_["mse"]
+    peer = RidgeCV([4 * 250, 4 * 2.5], store_cv_results=True).fit(scale(X), scale(Y))
+    np.testing.assert_allclose(found, peer.cv_results_.mean((0, 1)), rtol=1e-8)
+
+
+def test_the_levels_of_a_category_are_predicted_alike_in_bulk_and_alone():
+    """In bulk, their distances are a matrix product. The new rows lie between the two values, and beyond."""
+    random = np.random.default_rng(0)
+    x = np.c_[X[:80], np.eye(40)[random.integers(40, size=80)]]
+    model = MatrixKernelRegressor().fit(x, np.sign(X[:80, 0]) + x[:, 4:24].sum(1))
+    new = x[:40] + random.normal(size=(40, 44)) / 10
+    assert model.shares_.iloc[2, 0] > 0.1
+    np.testing.assert_allclose(model.predict(new)[:10], model.predict(new[:10]), atol=1e-10)
+
+
+def test_many_outputs_take_memory_in_proportion():
+    x, y = additive_problem(20, 1500, columns=3)
+    with LargestTensor() as largest:
+        model = MatrixKernelRegressor(memory_gb=0.05, cv=2).fit(x, y)
+    assert largest.size < 1500**2 / 2
+    assert np.trace(model.output_kernel_) == pytest.approx(1500)
 
 
 def test_group_members_forgive_letter_case_where_that_is_no_guess():
