@@ -35,7 +35,8 @@ from kernwerk_plugins.hsic._backends.common import (
     not_finite_error,
     torch_input,
 )
-from kernwerk_plugins.hsic._backends.dense import are_linear, dense_hsic, linear_hsic
+from kernwerk_plugins.hsic._backends.dense import are_linear, centred_rows, dense_hsic, linear_hsic
+from kernwerk_plugins.hsic._backends.low_rank import block_size, low_rank_hsic
 from kernwerk_plugins.hsic._backends.tiled import tiled_hsic
 from kernwerk_plugins.hsic._backends.whole import is_small, whole_hsic
 
@@ -99,9 +100,9 @@ def run_back_end(
     """HSIC under kernels that are fitted, as a scalar of this dtype."""
     unbiased, m = options.estimator == "unbiased", rows[0].shape[0]
     if options.rank is None and not options.fused and are_linear(kernels):
-        (total,) = linear_hsic(rows, unbiased, [(0, 1)])
+        total = linear_hsic(centred_rows(rows[0]), centred_rows(rows[1]), unbiased)
         return (check_total(total, rows, options.names) / options.normaliser(m)).to(dtype)
-    if is_transformed() or torch.compiler.is_compiling():
+    if is_traced():
         return _run_traced(rows, kernels, options, dtype)
     return _run_eagerly(rows, kernels, options, dtype)
 
@@ -109,18 +110,22 @@ def run_back_end(
 def _run_eagerly(
     rows: tuple[Tensor, Tensor], kernels: tuple[Kernel, Kernel], options: HSICOptions, dtype: torch.dtype
 ) -> Tensor:
-    """The usual case: a back end finds the value and its gradient together."""
-    inputs, precision = None, precision_of(*rows)
-    if options.rank is None:
-        inputs = _inputs(rows, kernels, options.fused)
-        result = exact_hsic(inputs, precision, options, _is_check_due(rows, kernels))
-    else:
-        from kernwerk_plugins.hsic._backends.low_rank import low_rank_hsic
+    return value_and_result(rows, kernels, options, dtype)[0]
 
+
+def value_and_result(
+    rows: tuple[Tensor, Tensor], kernels: tuple[Kernel, Kernel], options: HSICOptions, dtype: torch.dtype
+) -> tuple[Tensor, BackendResult]:
+    """The usual case: a back end finds the value and its gradient together."""
+    precision, inputs = precision_of(*rows), None
+    if options.rank is not None and rows[0].shape[0] > block_size(options.rank):
         unbiased = options.estimator == "unbiased"
         result = low_rank_hsic(rows, kernels, unbiased, precision, options.rank, options.ranks, options.names)
+    else:
+        inputs = _inputs(rows, kernels, options.fused)
+        result = exact_hsic(inputs, precision, options, _is_check_due(rows, kernels))
     check_result(result, options.names)
-    return _PrecomputedGradient.apply((result, inputs, options, dtype), *result.sources)
+    return _PrecomputedGradient.apply((result, inputs, options, dtype), *result.sources), result
 
 
 def _inputs(rows: tuple[Tensor, Tensor], kernels: tuple[Kernel, Kernel], fused: bool) -> tuple[Input, Input]:
@@ -205,7 +210,7 @@ class _PrecomputedGradient(torch.autograd.Function):
         result, inputs, options, dtype = call
         ctx.gradients, ctx.unbiased = result.gradients, options.estimator == "unbiased"
         # Only a second derivative reads the sources. Autograd frees them, but refuses inference tensors.
-        ctx.inputs = inputs and [each.without_tensors() for each in inputs]
+        ctx.inputs = [each.without_tensors() for each in inputs] if inputs and not options.rank else None
         ctx.constants = [source if source.is_inference() else None for source in sources]
         ctx.save_for_backward(*[None if source.is_inference() else source for source in sources])
         ctx.normaliser = options.normaliser(sources[0].shape[0])
@@ -260,6 +265,10 @@ def _run_traced(
 def is_transformed() -> bool:
     """Whether this runs inside `grad`, `vmap` or another transform of `torch.func`."""
     return torch._C._are_functorch_transforms_active()
+
+
+def is_traced() -> bool:
+    return is_transformed() or torch.compiler.is_compiling()
 
 
 def leave_untraced(function: Function, reason: str) -> Function:

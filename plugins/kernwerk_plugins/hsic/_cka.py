@@ -1,14 +1,22 @@
 """Centred kernel alignment: HSIC, normalised to compare two representations of the same samples."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernwerk import Kernel
-from kernwerk_plugins.hsic._autograd import Estimator, HSICOptions, check_total, precision_of, run_back_end
-from kernwerk_plugins.hsic._backends.dense import are_linear, linear_hsic
+from kernwerk_plugins.hsic._autograd import (
+    Estimator,
+    HSICOptions,
+    check_total,
+    is_traced,
+    precision_of,
+    run_back_end,
+    value_and_result,
+)
+from kernwerk_plugins.hsic._backends.common import ENTRY_RANGE, float32_products_are_exact, real_state
+from kernwerk_plugins.hsic._backends.dense import are_linear, centred_rows, linear_hsic
 from kernwerk_plugins.hsic._statistic import (
     SINGLE_RANK,
     kernel_for_codes,
@@ -19,9 +27,10 @@ from kernwerk_plugins.hsic._statistic import (
 )
 from kernwerk_plugins.kernels import Linear
 
-_PAIRS = (0, 1), (0, 0), (1, 1)
 # The unbiased estimate's rounding, as a share of the biased one, with room for some thousand rows.
 _ROUNDING = {torch.float32: 1e-4, torch.float64: 1e-11}
+# From so many cells on, linear kernels are tried in float32, which may lose this factor to cancellation.
+_MIN_FLOAT32_CELLS, _MAX_CANCELLATION = 2**15, 30
 # Made once, since a module cannot be made inside a compiled graph.
 _LINEAR = Linear()
 
@@ -72,35 +81,59 @@ def _alignment_terms(x: Tensor, y: Tensor, kernels: tuple[Kernel, Kernel], estim
     rows, options = (x, y), HSICOptions(estimator, ranks=SINGLE_RANK)
     with without_autocast(x):
         prepare_kernels(x, y, kernels, options)
-        if are_linear(kernels):
-            totals = check_total(
-                torch.stack(linear_hsic(rows, estimator == "unbiased", _PAIRS)), rows, options.names
-            )
-            # No sum in a linear HSIC exceeds the squared total variance.
-            variances = torch.stack([each.detach().double().var(0).sum() for each in rows])
-            terms, rounding = totals / options.normaliser(rows[0].shape[0]), 1e-13 * variances.square()
-        else:
-            terms = _kernel_terms(rows, kernels, estimator, _PAIRS)
-            if estimator == "biased":
-                return terms
-            with torch.no_grad():
-                rounding = _ROUNDING[precision_of(*rows)] * _kernel_terms(rows, kernels, "biased", _PAIRS[1:])
+        terms, rounding = (
+            _linear_terms(rows, options) if are_linear(kernels) else _terms(rows, kernels, options)
+        )
     # The unbiased estimate is exactly 0 for one-hot rows, or if a single row differs. The rest is noise.
     is_real = terms[1:] > rounding
     return terms * torch.cat([is_real.all()[None], is_real])
 
 
-def _kernel_terms(
-    rows: tuple[Tensor, Tensor],
-    kernels: tuple[Kernel, Kernel],
-    estimator: Estimator,
-    pairs: Sequence[tuple[int, int]],
-) -> Tensor:
-    terms = []
-    for a, b in pairs:
-        options = HSICOptions(estimator, ranks=SINGLE_RANK, names=("xy"[a], "xy"[b]))
-        terms.append(run_back_end((rows[a], rows[b]), (kernels[a], kernels[b]), options, torch.float64))
-    return torch.stack(terms)
+def _linear_terms(rows: tuple[Tensor, Tensor], options: HSICOptions) -> tuple[Tensor, Tensor]:
+    """The three terms, and how large rounding alone can make the last two."""
+    m, unbiased = rows[0].shape[0], options.estimator == "unbiased"
+    is_large = m * (rows[0].shape[1] + rows[1].shape[1]) >= _MIN_FLOAT32_CELLS
+    is_narrow = all(each.is_floating_point() and each.dtype != torch.float64 for each in rows)
+    if is_large and is_narrow and not is_traced() and float32_products_are_exact():
+        x, y = (centred_rows(each, torch.float32) for each in rows)
+        terms = linear_hsic(x, y, unbiased, own_too=True).double() / options.normaliser(m)
+        # The unbiased estimate subtracts the diagonal's squares, of which most must not cancel.
+        diagonals = torch.stack([torch.linalg.vector_norm(each.detach(), dim=1) for each in (x, y)]).double()
+        least = (diagonals**4).sum(1) / (m * m * _MAX_CANCELLATION) + ENTRY_RANGE**-2
+        if (terms[1:] > least).all() and terms.isfinite().all():
+            return terms, least
+    x, y = map(centred_rows, rows)
+    totals = check_total(linear_hsic(x, y, unbiased, own_too=True), rows, options.names)
+    # No sum in a linear HSIC exceeds the squared total variance.
+    variances = torch.stack([torch.linalg.vector_norm(each.detach()) for each in (x, y)]).square() / (m - 1)
+    return totals / options.normaliser(m), 1e-13 * variances.square()
+
+
+def _terms(
+    rows: tuple[Tensor, Tensor], kernels: tuple[Kernel, Kernel], options: HSICOptions
+) -> tuple[Tensor, Tensor | float]:
+    """The same for any kernels. The first term's pass may give the others too, without their gradients."""
+    if is_traced():
+        first, own_total = run_back_end(rows, kernels, options, torch.float64), None
+    else:
+        first, result = value_and_result(rows, kernels, options, torch.float64)
+        own_total = result.own_total
+
+    def own_term(side: int, estimator: Estimator) -> Tensor:
+        x, kernel, name = rows[side], kernels[side], options.names[side]
+        own = HSICOptions(estimator, ranks=SINGLE_RANK, names=(name, name))
+        learns = torch.is_grad_enabled() and any(t.requires_grad for t in (x, *real_state(kernel).values()))
+        if own_total is None or learns:
+            return run_back_end((x, x), (kernel, kernel), own, torch.float64)
+        return first.new_full((), own_total(side, estimator == "unbiased") / own.normaliser(x.shape[0]))
+
+    terms = torch.stack([first, own_term(0, options.estimator), own_term(1, options.estimator)])
+    if options.estimator == "biased":
+        return terms, 0.0
+    with torch.no_grad():
+        return terms, _ROUNDING[precision_of(*rows)] * torch.stack(
+            [own_term(0, "biased"), own_term(1, "biased")]
+        )
 
 
 def _alignment(terms: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torchmetrics.utilities import dim_zero_cat
 from kernwerk import Kernel, KernwerkError, as_plain, check_memory
 from kernwerk.utils import warn
 from kernwerk_plugins.hsic._autograd import MIN_ROWS
-from kernwerk_plugins.hsic._backends.common import not_finite_error
+from kernwerk_plugins.hsic._backends.common import check_finite
 from kernwerk_plugins.hsic._cka import cka
 from kernwerk_plugins.hsic._statistic import DELTA, check_paired, pair_samples, resolve_kernels
 
@@ -72,9 +72,8 @@ class CKA(Metric):
         self._are_tensors = isinstance(x, Tensor), isinstance(y, Tensor)
         x, y = pair_samples(x, y, DELTA, DELTA)
         check_paired(len(x), len(y))
-        for rows, name in ((x, "x"), (y, "y")):
-            if not rows.isfinite().all():
-                raise not_finite_error(name)
+        check_finite(x, "x")
+        check_finite(y, "y")
         # Copies, since the caller may write the next batch into the same memory.
         self._x.append(x.clone())
         self._y.append(y.clone())

@@ -7,7 +7,7 @@ from torchmetrics import MetricCollection
 
 from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk_plugins.hsic import CKA, cka
-from kernwerk_plugins.kernels import RBF, Laplacian, Linear
+from kernwerk_plugins.kernels import RBF, Laplacian, Linear, Polynomial
 from reference import hsic as reference
 
 pytestmark = pytest.mark.filterwarnings("ignore:The kernel on")
@@ -40,6 +40,29 @@ def test_value_and_gradients_match_the_textbook(kernels, grams, columns, estimat
         ratio(terms(grams[0](x), grams[1](y), estimator)),
     )
     assert_close(*((value, *torch.autograd.grad(value, (x, y))) for value in (found, expected)))
+
+
+@pytest.mark.parametrize("estimator", ["biased", "unbiased"])
+@pytest.mark.parametrize("m", [50, 300])
+@pytest.mark.parametrize("wanted", [False, True])
+def test_terms_without_a_gradient_come_from_the_same_pass(m, wanted, estimator):
+    x, y = torch.randn(m, 2), torch.randn(m, 3)
+    y = (y + x[:, :1]).requires_grad_(wanted)
+    grams = reference.polynomial(2)(x.double()), reference.gaussian(2.0)(y.double())
+    values = cka(x, y, Polynomial(2), RBF(2.0), estimator), ratio(terms(*grams, estimator)).float()
+    assert_close(*((value, wanted and torch.autograd.grad(value, y)) for value in values))
+
+
+@pytest.mark.parametrize("estimator", ["biased", "unbiased"])
+@pytest.mark.parametrize(("m", "columns"), [(400, 100), (100, 400)])
+@pytest.mark.parametrize(("scale", "offset", "far"), [(1, 1e4, 0), (1, 0, 1e4), (1e-15, 0, 0), (1e15, 0, 0)])
+def test_large_linear_layers_in_float32(m, columns, scale, offset, far, estimator):
+    x = torch.randn(m, columns)
+    y = x[:, :20] + torch.randn(m, 20)
+    x[0] += far
+    x = scale * x + offset
+    grams = (reference.linear(each.double() - each[1].double()) for each in (x, y))
+    assert_close(cka(x, y, estimator=estimator), ratio(terms(*grams, estimator)).float())
 
 
 def test_on_single_columns_it_is_the_squared_correlation():

@@ -9,6 +9,7 @@ The first term is the unbiased estimator's, and grows like m². The rest, the di
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -69,6 +70,8 @@ class BackendResult(NamedTuple):
     gradients: list[Tensor | None]
     #: One for x and one for y.
     summaries: list[GramSummary]
+    #: Σ K̃∘K for x (0) or y (1), unbiased or not, where the back end can give that without another pass.
+    own_total: Callable[[int, bool], float] | None = None
 
 
 class FormInput(ClosedForm):

@@ -13,9 +13,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kernwerk import Kernel, check_memory
-from kernwerk_plugins.hsic._backends.common import Input, augment_features, centred, feature_terms
+from kernwerk_plugins.hsic._backends.common import Input, centred
 from kernwerk_plugins.kernels import Linear
 
+# The sides of the three terms of an alignment.
+_PAIRS = (0, 1), (0, 0), (1, 1)
 # What autograd keeps for a second derivative comes to about so many float64 matrices.
 _MATRICES = 30
 
@@ -55,18 +57,28 @@ def are_linear(kernels: Iterable[Kernel]) -> bool:
     return all(type(kernel) is Linear for kernel in kernels)
 
 
-def linear_hsic(
-    rows: tuple[Tensor, Tensor], unbiased: bool, pairs: Iterable[tuple[int, int]]
-) -> list[Tensor]:
-    """Σ K̃∘L̃ for these pairs of arguments: from Gram matrices, or from covariances if those are smaller."""
-    m = len(rows[0])
-    # A constant becomes exactly zero. The mean of a narrower one is exact anyway.
-    shifted = [x - x[0].detach() if x.dtype == torch.float64 else x.double() for x in rows]
-    x, y = (each - each.mean(0) for each in shifted)
+def centred_rows(x: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    has_exact_mean, x = x.is_cpu and x.dtype.itemsize < dtype.itemsize, x.to(dtype)
+    if not has_exact_mean:  # A constant must become exactly zero.
+        x = x - x[0].detach()
+    return x - x.mean(0)
+
+
+def linear_hsic(x: Tensor, y: Tensor, unbiased: bool, own_too: bool = False) -> Tensor:
+    """Σ K̃∘L̃ for centred rows: from Gram matrices, or from covariances if those are smaller.
+
+    With `own_too`, it is followed by Σ K̃∘K̃ and Σ L̃∘L̃.
+    """
+    m, sides, pairs = x.shape[0], (x, y), _PAIRS if own_too else _PAIRS[:1]
     if m <= max(x.shape[1], y.shape[1]):
-        grams = [centred(each @ each.T, unbiased) for each in (x, y)]
-        return [(grams[a] * grams[b]).sum() for a, b in pairs]
-    if not unbiased:
-        return [((x, y)[a].T @ (x, y)[b]).square().sum() for a, b in pairs]
-    features = augment_features(x), augment_features(y)
-    return [feature_terms(features[a].T @ features[b], m)[0] for a, b in pairs]
+        grams = x @ x.T, y @ y.T
+        totals = [(grams[a] * grams[b]).sum() for a, b in pairs]
+    else:
+        totals = [(sides[a].T @ sides[b]).square().sum() for a, b in pairs]
+    if unbiased:  # Each row of K sums to 0, so the U-statistic needs only its diagonal.
+        diagonals = [torch.linalg.vecdot(each, each) for each in sides]
+        totals = [
+            total - m / (m - 2) * diagonals[a].dot(diagonals[b] - diagonals[b].mean() / (m - 1))
+            for total, (a, b) in zip(totals, pairs, strict=True)
+        ]
+    return torch.stack(totals) if own_too else totals[0]

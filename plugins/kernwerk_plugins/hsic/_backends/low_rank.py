@@ -147,8 +147,6 @@ def nystrom_features(
 
 def _choose_landmarks(bound: BoundKernel, pool: Tensor, rank: int) -> Tensor:
     """Start from random points, and replace redundant ones by the points that are approximated worst."""
-    if rank == 0:
-        return pool[:0]
     chosen = _independent_points(bound, pool[:rank])
     if len(chosen) == rank < len(pool) and bound.gaussian:
         # One k-means step lowers the error. Other kernels may be undefined between the samples.
@@ -247,6 +245,11 @@ def _gradients(cotangents: Cotangents, leaves: list[Tensor]) -> list[Tensor]:
     return list(torch.autograd.grad(outputs, leaves, weights, retain_graph=True, materialize_grads=True))
 
 
+def block_size(rank: int) -> int:
+    """A batch that is no larger would be one exact block, to which features add nothing."""
+    return max(rank, _BLOCK)
+
+
 def low_rank_hsic(
     rows: tuple[Tensor, Tensor],
     kernels: tuple[Kernel, Kernel],
@@ -256,8 +259,7 @@ def low_rank_hsic(
     ranks: Ranks,
     names: tuple[str, str],
 ) -> BackendResult:
-    m, order, block = len(rows[0]), seeded_permutation(rows[0]), max(int(rank), _BLOCK)
-    rank = int(rank) if m > block else 0  # A single block is exact, and features would add nothing.
+    m, order, block = len(rows[0]), seeded_permutation(rows[0]), block_size(rank := int(rank))
     bound_kernels = [BoundKernel(*each) for each in zip(kernels, rows, names, strict=True)]
     x, y = sides = [
         _LowRankInput(bound, nystrom_features(bound, rank, order, ranks), each, dtype)
@@ -345,7 +347,7 @@ class _BlockCorrection:
     ) -> None:
         m, n = self._m, len(features[0])
         # A block's weight is its share of the rows, times how much each term grows from n rows to m.
-        off_scale, diagonal_scale = (m - 3) / (n - 3) if n < m else 1, n * (m - 1) / (m * (n - 1))
+        off_scale, diagonal_scale = (m - 3) / (n - 3), n * (m - 1) / (m * (n - 1))
         approx = [split_terms(each @ each.T) for each in features]
         actual = [
             parts if gram is None else split_terms(gram.clone())

@@ -58,7 +58,12 @@ def whole_hsic(
     for each, side, name in zip(inputs, sides, names, strict=True):
         if isinstance(side, _Forward) or not math.isfinite(value):  # A formula may hide NaN.
             check_finite(each.sources[0], name)
-    return BackendResult(value, sources, gradients, [x.checked(names[0]), y.checked(names[1])])
+
+    def own_total(index: int, unbiased: bool) -> float:
+        centred = _centred(sides[index].gram, unbiased).view(-1)
+        return centred.dot(centred).item()
+
+    return BackendResult(value, sources, gradients, [x.checked(names[0]), y.checked(names[1])], own_total)
 
 
 def _centred(gram: Tensor, unbiased: bool) -> Tensor:

@@ -61,7 +61,7 @@ def numba_hsic(
     ranks = ranks if m >= _MIN_ROWS_TO_DIVIDE else SINGLE_RANK
     x_gradient = np.zeros((x_width * inputs[a].needs_gradient, padded))
     y_gradient = np.zeros((y_width * inputs[b].needs_gradient, padded))
-    sums, shifts = np.zeros((3, padded)), np.zeros((2, padded), x.rows.dtype)
+    sums, shifts = np.zeros((5, padded)), np.zeros((2, padded), x.rows.dtype)
     nothing, y_cost = sums[:0], ENTRY_COST + y_width + 3 * len(y_gradient)
 
     if len(x_gradient):
@@ -69,7 +69,8 @@ def numba_hsic(
         _fill_shifts(shifts[1], y, _all_reduce(own, ranks)[0], unbiased)
     cost = y_cost + ENTRY_COST + x_width + 3 * len(x_gradient)
     run(_sweep, (x, y, shifts, sums, x_gradient, y_gradient), m, cost, ranks)
-    total, *statistics = _conclude(_all_reduce(sums, ranks), shifts, x, y, unbiased)
+    sums = _all_reduce(sums, ranks)
+    total, *statistics = _conclude(sums, shifts, x, y, unbiased)
     if len(y_gradient):
         run(_sweep, (x, y, shifts, nothing, nothing, y_gradient), m, y_cost, ranks)
 
@@ -81,7 +82,12 @@ def numba_hsic(
             _finish_gradient(finished, _all_reduce(gradient, ranks), *sides_and_shifts, unbiased)
             gradients[index] = torch.from_numpy(finished)
     summaries = [GramSummary(m, *statistics[a]), GramSummary(m, *statistics[b])]
-    return BackendResult(total, [inputs[0].rows, inputs[1].rows], gradients, summaries)
+
+    def own_total(index: int, unbiased: bool) -> float:
+        row, side = int(index == a), sides[index]
+        return _total(sums[3 + row], sums[row], sums[row], side, side, unbiased)
+
+    return BackendResult(total, [inputs[0].rows, inputs[1].rows], gradients, summaries, own_total)
 
 
 def _all_reduce(sums: np.ndarray, ranks: Ranks) -> np.ndarray:
@@ -104,33 +110,53 @@ def _finish_gradient(
 _shift = helper(centring_shifts)
 
 
+@helper
+def _row_sum(side: Packed, sums: np.ndarray, row: int, unbiased: bool) -> float:
+    """With the diagonal's entry, if that counts."""
+    return sums[row] if unbiased else sums[row] + diagonal(side, row)[0]
+
+
 @compiled
 def _fill_shifts(shifts: np.ndarray, side: Packed, sums: np.ndarray, unbiased: bool) -> tuple[float, ...]:
-    """Set a side's shifts, and add to its row sums the diagonal, if that counts. Returns its summary."""
-    m, off_diagonal, total, least, most = side.m, 0.0, 0.0, math.inf, -math.inf
+    """Set a side's shifts from its row sums. Returns the figures of its `GramSummary`."""
+    m, off_diagonal, trace, least, most = side.m, 0.0, 0.0, math.inf, -math.inf
     for i in range(m):
         entry = diagonal(side, i)[0]
-        off_diagonal, least, most = off_diagonal + sums[i], min(least, entry), max(most, entry)
-        sums[i] += 0.0 if unbiased else entry
-        total += sums[i]
+        off_diagonal, trace, least, most = (
+            off_diagonal + sums[i],
+            trace + entry,
+            min(least, entry),
+            max(most, entry),
+        )
     for i in range(m):
-        shifts[i] = _shift(sums[i], total, m, unbiased)
+        shifts[i] = _shift(
+            _row_sum(side, sums, i, unbiased), off_diagonal + trace * (not unbiased), m, unbiased
+        )
     mean = side.offset + off_diagonal / (m * (m - 1))
     # The mean of dot products says nothing of their size.
     return mean, math.inf if side.measure == DOT else abs(mean), side.offset + least, side.offset + most
 
 
 @compiled
-def _conclude(sums: np.ndarray, shifts: np.ndarray, x: Packed, y: Packed, unbiased: bool) -> tuple[Any, ...]:
-    """Set both sides' shifts. Returns Σ K̃∘L, and the summaries of K and L."""
-    summaries = _fill_shifts(shifts[0], x, sums[1], unbiased), _fill_shifts(shifts[1], y, sums[0], unbiased)
+def _total(
+    products: np.ndarray, k_sums: np.ndarray, l_sums: np.ndarray, x: Packed, y: Packed, unbiased: bool
+) -> float:
+    """Σ K̃∘L, from parts of Σ K∘L and the row sums. The stored shifts would be too coarse."""
     k_total = total = 0.0
     for i in range(x.m):
-        k_total += sums[1, i]
-    for i in range(x.m):  # The stored shifts are too coarse for this.
-        total += sums[2, i] - 2 * _shift(sums[1, i], k_total, x.m, unbiased) * sums[0, i]
+        k_total += _row_sum(x, k_sums, i, unbiased)
+    for i in range(x.m):
+        shift = _shift(_row_sum(x, k_sums, i, unbiased), k_total, x.m, unbiased)
+        total += products[i] - 2 * shift * _row_sum(y, l_sums, i, unbiased)
         total += 0.0 if unbiased else diagonal(x, i)[0] * diagonal(y, i)[0]
-    return total, summaries[0], summaries[1]
+    return total
+
+
+@compiled
+def _conclude(sums: np.ndarray, shifts: np.ndarray, x: Packed, y: Packed, unbiased: bool) -> tuple[Any, ...]:
+    """Set both sides' shifts. Returns Σ K̃∘L, and the figures of K's summary and of L's."""
+    total = _total(sums[2], sums[1], sums[0], x, y, unbiased)
+    return total, _fill_shifts(shifts[0], x, sums[1], unbiased), _fill_shifts(shifts[1], y, sums[0], unbiased)
 
 
 @compiled
@@ -145,13 +171,13 @@ def _sweep(
 ) -> None:
     """One pass, which leaves out what has an empty array.
 
-    `shifts` are K's and L's. `sums` gets L's row sums, then K's, then parts of Σ K∘L; with fewer than these
-    three, K counts as 0. A gradient is (d, padded rows).
+    `shifts` are K's and L's. `sums` gets L's row sums, then K's, then parts of Σ K∘L, Σ L∘L and Σ K∘K; with
+    only the first of these, K counts as 0. A gradient is (d, padded rows).
     """
     m, tile, dtype = x.m, schedule.tile, shifts.dtype
     k, k_slopes = np.zeros((HEIGHT, tile), dtype), np.zeros((HEIGHT, tile), dtype)
     other, other_slopes = np.zeros((HEIGHT, tile), dtype), np.zeros((HEIGHT, tile), dtype)
-    pending = np.zeros((len(sums), tile), dtype)
+    pending = np.zeros((min(len(sums), 2), tile), dtype)
     x_pending, y_pending = np.zeros((len(x_gradient), tile), dtype), np.zeros((len(y_gradient), tile), dtype)
     for _ in range(schedule.tiles_in_a_call):
         top, left = take(schedule)
@@ -163,8 +189,10 @@ def _sweep(
             if len(sums) > 1:
                 fill_gram(k, k_slopes, span, x, len(x_gradient) > 0)
                 sums[2, row] += dot(k, other, span)
-            for which in range(min(len(sums), 2)):
-                add_sums(k if which else other, span, sums, pending, which)
+            for which in range(len(pending)):
+                squares = add_sums(k if which else other, span, sums, pending, which)
+                if len(sums) > 1:
+                    sums[3 + which, row] += squares
             if len(x_gradient):
                 weigh(k_slopes, span, other, shifts[1])
                 add_gradient(k_slopes, span, x, x_gradient, x_pending)

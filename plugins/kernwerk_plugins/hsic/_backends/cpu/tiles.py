@@ -297,7 +297,7 @@ def _add_pair(u_sums: Any, v_sums: Any, weight: Any, u: Any, v: Any, measure: in
 @helper
 def flush(sums: np.ndarray, pending: np.ndarray, left: int, m: int) -> None:
     """Add a finished tile's sums to its columns."""
-    for c in range(len(sums)):
+    for c in range(len(pending)):
         into, part = sums[c, left:], pending[c]
         for j in range(min(len(part), m - left)):
             into[j] += part[j]
