@@ -61,10 +61,10 @@ def milliseconds(work: dict[str, Callable[[], object]]) -> dict[str, float]:
 
 def exact_hsic() -> None:
     title = "HSIC and its gradient in y, float32. The error is that of the fused gradient against float64."
-    header(title, "m", "d", "outputs", "dense, ms", "tiles, ms", "fused, ms", "dense / fused", "error")
+    header(title, "m", "d", "outputs", "dense, ms", "default, ms", "fused, ms", "dense / fused", "error")
     for shape in [(40, 32, 1)] if REHEARSAL else SHAPES:
         x, y = sample(*shape)
-        forms = {"dense": partial(dense, sigmas=(1.0, 1.0)), "tiles": ours(), "fused": ours(fused=True)}
+        forms = {"dense": partial(dense, sigmas=(1.0, 1.0)), "default": ours(), "fused": ours(fused=True)}
         if not REHEARSAL and _DENSE_MATRICES * 4 * len(x) ** 2 > torch.cuda.mem_get_info()[1]:
             del forms["dense"]
         expected = step(ours(), x.double(), y.double())
@@ -75,7 +75,7 @@ def exact_hsic() -> None:
         error = ((found["fused"][1] - expected[1]).norm() / expected[1].norm()).item()
         times = milliseconds({name: partial(step, form, x, y) for name, form in forms.items()})
         ratio = times["dense"] / times["fused"] if "dense" in times else ""
-        row(*shape, times.get("dense", "too large"), times["tiles"], times["fused"], ratio, error)
+        row(*shape, times.get("dense", "too large"), times["default"], times["fused"], ratio, error)
 
 
 def linear_time_hsic() -> None:

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 
 from benchmarks.timing import agree, cost_of, median_seconds, rates
-from kernwerk import KernwerkWarning
+from kernwerk import Kernel, KernwerkWarning
 from kernwerk.report import Lines
 from kernwerk_plugins.hsic import hsic
 from kernwerk_plugins.hsic._backends.cpu import statistic
 from kernwerk_plugins.hsic._backends.tiled import tiled_hsic
-from kernwerk_plugins.kernels import RBF
+from kernwerk_plugins.kernels import RBF, Delta, Laplacian, Linear, Matern, Polynomial
 from pages import Page, table
 
 Form = Callable[[Tensor, Tensor], Tensor]
@@ -65,9 +65,12 @@ def textbook(x: Tensor, y: Tensor, sigmas: tuple[float, float]) -> Tensor:
 
 
 def dense(x: Tensor, y: Tensor, sigmas: tuple[float, float]) -> Tensor:
-    k = gram(x, sigmas[0])
+    return of_grams(gram(x, sigmas[0]), gram(y, sigmas[1]))
+
+
+def of_grams(k: Tensor, other: Tensor) -> Tensor:
     means = k.mean(0)
-    return ((k - means - means[:, None] + means.mean()) * gram(y, sigmas[1])).sum() / (len(x) - 1) ** 2
+    return ((k - means - means[:, None] + means.mean()) * other).sum() / (len(k) - 1) ** 2
 
 
 def keops(x: Tensor, y: Tensor, sigmas: tuple[float, float]) -> Tensor:
@@ -120,6 +123,67 @@ def seconds_of(case: Case, quick: bool) -> dict[str, float]:
     return {name: times[name] for name in forms}
 
 
+class Cauchy(Kernel):
+    """As a plugin would write it, with only `forward`."""
+
+    def forward(self, x: Tensor, z: Tensor) -> Tensor:
+        return 1 / (1 + torch.cdist(x, z).square() / x.shape[1])
+
+
+def _matern(x: Tensor) -> Tensor:
+    r = torch.cdist(x, x) * (5 / x.shape[1]) ** 0.5
+    return (1 + r + r * r / 3) * (-r).exp()
+
+
+#: Each kernel for d columns, and its Gram matrix by the plain formula.
+KERNELS: dict[str, tuple[Callable[[int], Kernel], Callable[[Tensor], Tensor]]] = {
+    "RBF": (lambda d: RBF(d**0.5), lambda x: gram(x, x.shape[1] ** 0.5)),
+    "Laplacian": (Laplacian, lambda x: (torch.cdist(x, x, p=1) / -x.shape[1]).exp()),
+    "Matérn": (lambda d: Matern(d**0.5), _matern),
+    "polynomial": (lambda _: Polynomial(), lambda x: (x @ x.T / x.shape[1] + 1) ** 3),
+    "linear": (lambda _: Linear(), lambda x: x @ x.T),
+    "delta": (lambda _: Delta(), lambda x: (x == x.T).float()),
+    "a plugin's": (lambda _: Cauchy(), partial(lambda forward, x: forward(x, x), Cauchy().forward)),
+}
+
+
+def over_dense(names: tuple[str, str], rows: int, quick: bool) -> float:
+    """The dense form's time over Kernwerk's. The gradient is in y, or in x if y holds codes."""
+    sample = [each.detach() for each in Case(rows).sample()]
+    x, y = ((2 * z[:, :1]).round().long() if n == "delta" else z for z, n in zip(sample, names, strict=True))
+    kernels = [KERNELS[name][0](z.shape[1]) for z, name in zip((x, y), names, strict=True)]
+    forms: dict[str, Form] = {
+        "dense": lambda x, y: of_grams(KERNELS[names[0]][1](x), KERNELS[names[1]][1](y)),
+        "Kernwerk": lambda x, y: hsic(x, y, kernels[0], kernels[1]),
+    }
+
+    def step(form: Form, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        leaf = (y if y.is_floating_point() else x).requires_grad_()
+        return (value := form(x, y)).detach(), torch.autograd.grad(value, leaf)[0]
+
+    expected = step(forms["dense"], *(z.double() if z.is_floating_point() else z for z in (x, y)))
+    for part, wanted in zip(step(forms["Kernwerk"], x, y), expected, strict=True):
+        agree(f"With {names} at {rows} rows, Kernwerk", part, wanted, 1e-3)
+    work = {name: partial(step, form, x, y) for name, form in forms.items()}
+    times = median_seconds(work, budget=0 if quick else 1, least=1 if quick else 3)
+    return times["dense"] / times["Kernwerk"]
+
+
+def other_kernels(quick: bool) -> str:
+    sizes = [128] if quick else [128, 512, 2048]
+    rows = []
+    for name in [*KERNELS][1:]:
+        places = (name, "RBF"), ("RBF", name), (name, name)
+        cells = [
+            None
+            if pair == ("delta", "delta")
+            else ", ".join(f"{over_dense(pair, m, quick):.2g}" for m in sizes)
+            for pair in places
+        ]
+        rows.append([name, *cells])
+    return table(["Kernel", "On x", "On y", "On both"], rows)
+
+
 def floor(case: Case) -> float:
     """Each pair of rows once: two distances, two exponentials, and its part in the gradients of both rows."""
     flops = 2 * case.inputs + 2 * case.outputs + 4 * (case.outputs + 1)
@@ -138,7 +202,8 @@ def one_call(rows: int, on_tiles: bool) -> Callable[[], float]:
 def first_calls(quick: bool) -> str:
     """In fresh processes, after importing Kernwerk, with Numba's cache empty and then filled."""
     calls = {
-        "`hsic` in float32": "hsic(x, y)",
+        "`hsic` on 128 rows": "hsic(x[:128], y[:128])",
+        "then on 4,000, in float32": "hsic(x, y)",
         "then in float64": "hsic(x.double(), y.double())",
         "then `hsic_test`, on one column and on five": "hsic_test(x[:, 0], y[:, 0]), hsic_test(x, y)",
     }
@@ -172,6 +237,7 @@ def run(page: Page, quick: bool) -> None:
     }
     plot = Lines("HSIC: value and gradient", "rows", "milliseconds", curves, log_x=True, log_y=True)
     page.put("hsic", f"{table(columns, rows)}\n\n{page.figure('hsic-speed', plot)}")
+    page.put("hsic-kernels", other_kernels(quick))
     large = 2000 if quick else 65_536
     fused, tiles = (cost_of(one_call, large, on_tiles) for on_tiles in (False, True))
     page.put(
