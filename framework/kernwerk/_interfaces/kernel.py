@@ -113,10 +113,11 @@ class Kernel(Float64Module):
         super().__init_subclass__(**kwargs)
         # A subclass with another formula must not inherit its parent's fast paths.
         own = set(vars(cls))
-        if "forward" in own:
-            for capability in {"closed_form", "gaussian_features", "shift_free"} - own:
+        for capability in ("closed_form", "gaussian_features", "gaussian_bandwidth", "shift_free"):
+            nearest = next(vars(base) for base in cls.__mro__ if {"forward", capability} & set(vars(base)))
+            if capability not in nearest:
                 setattr(cls, capability, getattr(Kernel, capability))
-        if {"forward", "gaussian_features", "sigma"} & own and "gaussian_bandwidth" not in own:
+        if {"gaussian_features", "sigma"} & own and "gaussian_bandwidth" not in own:
             cls.gaussian_bandwidth = Kernel.gaussian_bandwidth  # type: ignore[method-assign]
 
     def __call__(self, *blocks: Any, **named: Any) -> Tensor:
@@ -170,9 +171,9 @@ class Kernel(Float64Module):
         """Reading the buffer would break a compiled graph, and wait for a GPU at each step."""
         if torch.compiler.is_compiling():
             return self._was_fitted
-        if not isinstance(self.fitted, Tensor):  # A copy for export has a plain flag.
-            return bool(self.fitted)
         fitted, last = self.fitted, self._read_from
+        if not isinstance(fitted, Tensor):  # A copy for export has a plain flag.
+            return bool(fitted)
         if last is None or last[0] is not fitted or last[1] != fitted._version:
             is_stale = not fitted.is_meta
         else:  # A write through `.data` leaves the version as it was. On the CPU it costs nothing to look.

@@ -57,8 +57,9 @@ _NO_RANK = "HSIC with a rank has only first derivatives, by backward(). Leave ou
 _OPERATOR = f"kernwerk::gaussian_hsic_{zlib.crc32(Path(__file__).read_bytes()):x}"
 
 # Work is counted for each pair of rows, as this plus the columns. Below the limits, Numba would save a step a
-# fraction of a millisecond, after compiling for seconds. Torch is quickest on two Gaussian kernels.
-_ENTRY_WORK, _MIN_GAUSSIAN_WORK, _MIN_WORK = 128, 4_500_000, 1_200_000
+# fraction of a millisecond, after compiling for seconds. Batches of 128 stay below the first, and of 64 below
+# the second, also where a last batch is merged into them.
+_ENTRY_WORK, _MIN_GAUSSIAN_WORK, _MIN_WORK = 128, 7_000_000, 1_800_000
 # The training steps that each kernel has made on a GPU, and how many go by from one check to the next.
 _STEPS, _STEPS_BETWEEN_CHECKS = WeakKeyDictionary[Kernel, int](), 100
 

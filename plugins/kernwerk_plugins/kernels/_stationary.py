@@ -118,7 +118,8 @@ class RBF(_Stationary):
         return x / self.sigma
 
     def gaussian_bandwidth(self) -> float | None:
-        return self.bandwidth.item() if self.log_factor is None and not self.bandwidth.requires_grad else None
+        bandwidth = self.bandwidth
+        return bandwidth.item() if self.log_factor is None and not bandwidth.requires_grad else None
 
     def _median_rule(self, x: Tensor, max_rows: int) -> float | None:
         distance = median_distance(x, 2, max_rows)

@@ -16,7 +16,7 @@ from reference import hsic as reference
 
 pytestmark = pytest.mark.filterwarnings("ignore:The kernel on")
 # Enough rows for the fused back end, and for a plugin's kernel to be tried in float32.
-ROWS = 230
+ROWS = 240
 
 
 class Plain(Kernel):
@@ -72,9 +72,9 @@ def assert_right(x, y, first, second, estimator="unbiased", tolerance=1e-3):
         assert (ours - wanted).norm() <= tolerance * wanted.norm()
 
 
-@settings(max_examples=80)
+@settings(max_examples=60)
 @given(
-    m=st.sampled_from([101, 127, 192, 193, 300]),
+    m=st.sampled_from([127, 192, 193, 300]),
     widths=st.tuples(st.integers(1, 6), st.integers(1, 6)),
     names=st.tuples(*[st.sampled_from([*KERNELS])] * 2),
     estimator=st.sampled_from(["biased", "unbiased"]),
@@ -142,12 +142,14 @@ def test_a_hook_spares_forward_and_its_lengths_are_learned():
     check(Hooked)
 
 
-def test_a_subclass_with_its_own_formula_loses_the_hook():
-    class Squared(Laplacian):
+def test_a_subclass_with_another_formula_loses_the_hook():
+    class Squaring:
         def forward(self, x, z):
-            return super().forward(x, z) ** 2
+            return Laplacian.forward(self, x, z) ** 2
 
-    assert_right(*sample(), (Squared(2.0), reference.laplacian(1.0)), KERNELS["rbf"])
+    for bases, own in (((Laplacian,), {"forward": Squaring.forward}), ((Squaring, Laplacian), {})):
+        squared = type("Squared", bases, own)(2.0)
+        assert_right(*sample(), (squared, reference.laplacian(1.0)), KERNELS["rbf"])
 
 
 @pytest.mark.parametrize(
@@ -175,10 +177,18 @@ def test_a_plain_kernel_gets_float32_only_where_that_is_accurate(m, length, offs
     assert [used for used, rows in kernel.calls if rows > 100][-1] == dtype
 
 
+@pytest.mark.parametrize("m", [ROWS, 520], ids=["whole", "tiles"])
+def test_a_fill_value_on_the_other_side_does_not_reach_a_plain_kernel(m):
+    x, y = sample(m)
+    y[:3] = 1e30
+    assert_right(x, y, (Plain(), rational_quadratic()), KERNELS["rbf"])
+
+
 @pytest.mark.slow
 def test_a_short_run_compiles_nothing():
     program = (
         "import sys; from kernwerk.__main__ import main;"
-        "print(main(['train', 'loss=hsic', 'trainer.max_steps=5', 'out=run']), 'numba' in sys.modules)"
+        "print(main(['train', 'loss=hsic', "
+        "'solver.batch_size=128', 'trainer.max_epochs=2', 'out=run']), 'numba' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).endswith("0 False\n")

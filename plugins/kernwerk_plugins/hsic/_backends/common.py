@@ -79,6 +79,8 @@ class FormInput(ClosedForm):
 
     def __post_init__(self) -> None:
         """It was checked as a `ClosedForm`."""
+        self.is_gaussian = (self.measure, self.polynomial, self.rate, self.alpha) == _GAUSSIAN
+        self.is_shift_free = self.measure != "dot" or len(self.polynomial) <= 2
 
     @property
     def sources(self) -> list[Tensor]:
@@ -87,14 +89,6 @@ class FormInput(ClosedForm):
     @property
     def needs_gradient(self) -> bool:
         return self.rows.requires_grad and torch.is_grad_enabled() and self.measure != "mismatches"
-
-    @property
-    def is_gaussian(self) -> bool:
-        return (self.measure, self.polynomial, self.rate, self.alpha) == _GAUSSIAN
-
-    @property
-    def is_shift_free(self) -> bool:
-        return self.measure != "dot" or len(self.polynomial) <= 2
 
     def without_tensors(self) -> "FormInput":
         return FormInput(self.measure, _NOTHING, self.sigma, self.polynomial, self.rate, self.alpha)

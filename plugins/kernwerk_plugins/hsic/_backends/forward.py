@@ -29,8 +29,8 @@ class ForwardKernel:
 
     def __init__(self, side: KernelInput, dtype: torch.dtype) -> None:
         self._kernel, rows = side.kernel, side.sources[0]
-        self.points = side.points(rows.detach().to(dtype))
-        #: For each source, whether its gradient is.
+        self.points = side.points(rows.detach().to(dtype, copy=rows.is_inference()))
+        #: Whether each source needs a gradient.
         self.wanted = [each.requires_grad and torch.is_grad_enabled() for each in side.sources]
         # Replacing the state takes long. A number in float64 serves either dtype as it is.
         self._state = {

@@ -179,22 +179,26 @@ def tiled_hsic(
     if others and ranks.count > 1:  # Machines may round differently, and must make the same attempts.
         is_narrow = ranks.first(is_narrow)
 
-    def attempt(dtype: torch.dtype, has_outlier: bool) -> tuple[BackendResult, list[float]]:
+    def grams(dtype: torch.dtype, has_outlier: bool) -> tuple[Gram, Gram]:
         x, y = (
             GaussianGram(each, dtype, has_outlier)
             if isinstance(each, FormInput)
             else RecomputedGram(each, dtype, name)
             for each, name in zip(inputs, names, strict=True)
         )
-        return _sum_tiles(x, y, unbiased, ranks)
+        return x, y
 
-    result, norms = attempt(torch.float32 if is_narrow else torch.float64, False)
+    first = grams(torch.float32 if is_narrow else torch.float64, False)
+    if others:  # Such a kernel must not be given the NaN of a failed attempt.
+        result, norms = None, [gram.largest_norm.item() for gram in first]
+    else:
+        result, norms = _sum_tiles(*first, unbiased, ranks)
     if not all(map(math.isfinite, norms)):
         _check_finite(inputs, names)
     has_outlier = not all(norm < MAX_NORM for norm in norms)
-    if not has_outlier and (not is_narrow or all(map(suits_float32, norms))):
-        return result
-    return attempt(torch.float64, has_outlier)[0]
+    if has_outlier or (is_narrow and not all(map(suits_float32, norms))):
+        return _sum_tiles(*grams(torch.float64, has_outlier), unbiased, ranks)[0]
+    return result or _sum_tiles(*first, unbiased, ranks)[0]
 
 
 def _check_finite(inputs: tuple[Input, Input], names: tuple[str, str]) -> None:

@@ -107,7 +107,7 @@ class _Gaussian:
 
     def _by_products(self, rows: Tensor) -> Tensor | None:
         """Far quicker on a CPU. None if some rows are so far out that even float64 would cancel."""
-        points, factor = rows.double(), 1 / float(self._sigma) ** 2
+        points, factor = rows.double() - rows[0], 1 / float(self._sigma) ** 2
         products = points.mm(points.T)
         norms = products.diagonal().clone()
         if not norms.max().item() * factor < MAX_NORM:

@@ -64,7 +64,7 @@ class Packed(NamedTuple):
 def pack(form: FormInput, dtype: type, name: str) -> Packed:
     """Pack in `dtype`, or in float64 if float32 is too coarse for these rows."""
     measure = GAUSSIAN if form.is_gaussian else _MEASURES[form.measure]
-    source = np.ascontiguousarray(form.rows.numpy(force=True))
+    source = np.ascontiguousarray(form.rows.detach().numpy())
     scale = (BASE_TWO if measure == GAUSSIAN else 1) / float(form.sigma)
     # NumPy allocates, as it asks for huge pages. There is room for the padding, and for aligning the start.
     size = (len(source) + PADDING) * (2 * source.shape[1] + 1) + VECTOR_BYTES
@@ -73,8 +73,10 @@ def pack(form: FormInput, dtype: type, name: str) -> Packed:
     if not largest < math.inf and not np.isfinite(source).all():
         raise not_finite_error(name)
     is_coarse = dtype is np.float32 and not _suits_float32(form, measure, largest, spread)
-    if is_coarse or (centres and not (largest < MAX_NORM and spread)):
-        if centres and not (measure == GAUSSIAN and largest < MAX_NORM):  # The mean may be an outlier's.
+    # The mean may be an outlier's. And a constant must become exactly zero, if it is to be multiplied.
+    is_off_centre = centres and (not largest < MAX_NORM or (measure == DOT and not spread))
+    if is_coarse or is_off_centre:
+        if is_off_centre:
             rows = form.rows.detach()
             rows = close_gaps(rows, 1 / scale) if measure == GAUSSIAN else near_origin(rows.double())
             source, centres = rows.contiguous().numpy(), False

@@ -31,7 +31,6 @@ from kernwerk_plugins.hsic._backends.cpu.tiles import (
     Schedule,
     add_gradient,
     add_sums,
-    diagonal,
     dot,
     fill_gram,
     flush,
@@ -99,39 +98,40 @@ def _finish_gradient(
     out: np.ndarray, sums: np.ndarray, side: Packed, other: Packed, shifts: np.ndarray, unbiased: bool
 ) -> None:
     """Add the diagonal's part, scale and transpose. `shifts` are the other side's."""
+    entries, slopes, rows, factor = _diagonal(other)[0], _diagonal(side)[1], side.rows, side.gradient_factor
     for i in range(side.m):
-        weight = 0.0
-        if side.measure == DOT and not unbiased:
-            weight = diagonal(side, i)[1] * (diagonal(other, i)[0] - 2 * shifts[i])
+        weight = 0.0 if unbiased else slopes[i] * (entries[i] - 2 * shifts[i])
         for c in range(len(sums)):
-            out[i, c] = (sums[c, i] + weight * side.rows[i, c]) * side.gradient_factor
+            out[i, c] = (sums[c, i] + weight * rows[i, c]) * factor
+
+
+@compiled
+def _diagonal(side: Packed) -> tuple[np.ndarray, np.ndarray]:
+    """Its entries minus the offset, and their slopes, which only a dot product has."""
+    entries, slopes, halves, formula = np.zeros(side.m), np.zeros(side.m), side.halves, side.formula
+    for n in range(2, len(formula) if side.measure == DOT else 0):
+        for i in range(side.m):
+            t = -2.0 * halves[i]
+            entries[i], slopes[i] = entries[i] * t + formula[n], slopes[i] * t + entries[i]
+    constant = (0.0 if side.measure == DOT else formula[len(formula) - 1]) - side.offset
+    for i in range(side.m):
+        entries[i] += constant
+    return entries, slopes
 
 
 _shift = helper(centring_shifts)
 
 
-@helper
-def _row_sum(side: Packed, sums: np.ndarray, row: int, unbiased: bool) -> float:
-    """With the diagonal's entry, if that counts."""
-    return sums[row] if unbiased else sums[row] + diagonal(side, row)[0]
-
-
 @compiled
 def _fill_shifts(shifts: np.ndarray, side: Packed, sums: np.ndarray, unbiased: bool) -> tuple[float, ...]:
     """Set a side's shifts from its row sums. Returns the figures of its `GramSummary`."""
-    m, off_diagonal, trace, least, most = side.m, 0.0, 0.0, math.inf, -math.inf
+    m, entries, counted = side.m, _diagonal(side)[0], 0.0 if unbiased else 1.0
+    off_diagonal, trace, least, most = 0.0, 0.0, math.inf, -math.inf
     for i in range(m):
-        entry = diagonal(side, i)[0]
-        off_diagonal, trace, least, most = (
-            off_diagonal + sums[i],
-            trace + entry,
-            min(least, entry),
-            max(most, entry),
-        )
+        off_diagonal, trace = off_diagonal + sums[i], trace + entries[i]
+        least, most = min(least, entries[i]), max(most, entries[i])
     for i in range(m):
-        shifts[i] = _shift(
-            _row_sum(side, sums, i, unbiased), off_diagonal + trace * (not unbiased), m, unbiased
-        )
+        shifts[i] = _shift(sums[i] + counted * entries[i], off_diagonal + counted * trace, m, unbiased)
     mean = side.offset + off_diagonal / (m * (m - 1))
     # The mean of dot products says nothing of their size.
     return mean, math.inf if side.measure == DOT else abs(mean), side.offset + least, side.offset + most
@@ -142,13 +142,13 @@ def _total(
     products: np.ndarray, k_sums: np.ndarray, l_sums: np.ndarray, x: Packed, y: Packed, unbiased: bool
 ) -> float:
     """Σ K̃∘L, from parts of Σ K∘L and the row sums. The stored shifts would be too coarse."""
+    k, other, counted = _diagonal(x)[0], _diagonal(y)[0], 0.0 if unbiased else 1.0
     k_total = total = 0.0
     for i in range(x.m):
-        k_total += _row_sum(x, k_sums, i, unbiased)
+        k_total += k_sums[i] + counted * k[i]
     for i in range(x.m):
-        shift = _shift(_row_sum(x, k_sums, i, unbiased), k_total, x.m, unbiased)
-        total += products[i] - 2 * shift * _row_sum(y, l_sums, i, unbiased)
-        total += 0.0 if unbiased else diagonal(x, i)[0] * diagonal(y, i)[0]
+        shift = _shift(k_sums[i] + counted * k[i], k_total, x.m, unbiased)
+        total += products[i] + counted * k[i] * other[i] - 2 * shift * (l_sums[i] + counted * other[i])
     return total
 
 

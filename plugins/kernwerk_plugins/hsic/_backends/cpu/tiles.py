@@ -92,7 +92,7 @@ def span_of(strip: np.ndarray, top: int, left: int, m: int) -> Span:
 def fill_gram(strip: np.ndarray, slopes: np.ndarray, span: Span, side: Packed, has_slopes: bool) -> None:
     """The Gram matrix minus its offset, and its slopes in the measure, as `add_gradient` needs them."""
     if side.measure == GAUSSIAN:
-        return fill_gaussian(strip, slopes, span, side, side.offset)
+        return fill_gaussian(strip, slopes if has_slopes else strip, span, side, side.offset)
     # Each call is a copy of the loop, with its own instructions for a column.
     if side.measure == DOT:
         _sum_columns(strip, span, side, np.int64(DOT))
@@ -176,15 +176,6 @@ def _apply_formula(strip: np.ndarray, slopes: np.ndarray, span: Span, side: Pack
             store(strip, j, value - side.offset)
             if has_slopes:
                 store(slopes, j, slope / at_least(measured, _LEAST_DISTANCE) if is_root else slope)
-
-
-@helper
-def diagonal(side: Packed, row: int) -> tuple[float, float]:
-    """A row's entry on the diagonal minus the offset, and its slope, which only a dot product has."""
-    t, value, slope = -2.0 * side.halves[row] if side.measure == DOT else 0.0, 0.0, 0.0
-    for n in range(2, len(side.formula)):
-        value, slope = value * t + side.formula[n], slope * t + value
-    return value - side.offset, slope if side.measure == DOT else 0.0
 
 
 @helper
