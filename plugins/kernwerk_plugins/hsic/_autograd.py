@@ -59,7 +59,9 @@ _OPERATOR = f"kernwerk::gaussian_hsic_{zlib.crc32(Path(__file__).read_bytes()):x
 # Work is counted for each pair of rows, as this plus the columns. Below the limits, Numba would save a step a
 # fraction of a millisecond, after compiling for seconds. Batches of 128 stay below the first, and of 64 below
 # the second, also where a last batch is merged into them.
-_ENTRY_WORK, _MIN_GAUSSIAN_WORK, _MIN_WORK = 128, 7_000_000, 1_800_000
+_ENTRY_WORK, _MIN_GAUSSIAN_WORK, _MIN_WORK = 128, 8_400_000, 1_800_000
+# A run validates on batches of up to 1,535 rows, but only a few times in an epoch.
+_MIN_VALIDATION_WORK = 600_000_000
 # The training steps that each kernel has made on a GPU, and how many go by from one check to the next.
 _STEPS, _STEPS_BETWEEN_CHECKS = WeakKeyDictionary[Kernel, int](), 100
 
@@ -123,26 +125,30 @@ def value_and_result(
         unbiased = options.estimator == "unbiased"
         result = low_rank_hsic(rows, kernels, unbiased, precision, options.rank, options.ranks, options.names)
     else:
-        inputs = _inputs(rows, kernels, options.fused)
-        result = exact_hsic(inputs, precision, options, _is_check_due(rows, kernels))
+        inputs, compiles = _choose_inputs(rows, kernels, options.fused)
+        result = exact_hsic(inputs, precision, options, compiles, _is_check_due(rows, kernels))
     check_result(result, options.names)
     return _PrecomputedGradient.apply((result, inputs, options, dtype), *result.sources), result
 
 
-def _inputs(rows: tuple[Tensor, Tensor], kernels: tuple[Kernel, Kernel], fused: bool) -> tuple[Input, Input]:
+def _choose_inputs(
+    rows: tuple[Tensor, Tensor], kernels: tuple[Kernel, Kernel], fused: bool
+) -> tuple[tuple[Input, Input], bool]:
+    """Both kernels as a back end takes them, and whether that is the compiled one of the CPU."""
     x, y = form_of(kernels[0], rows[0], fused), form_of(kernels[1], rows[1], fused)
-    if x and y and not fused and _repays_compiling(x, y):
-        return x, y
-    return torch_input(kernels[0], rows[0], x), torch_input(kernels[1], rows[1], y)
+    validates = not (torch.is_grad_enabled() or (kernels[0].training and kernels[1].training))
+    if x and y and not fused and _repays_compiling(x, y, validates):
+        return (x, y), True
+    return (torch_input(kernels[0], rows[0], x), torch_input(kernels[1], rows[1], y)), False
 
 
-def _repays_compiling(x: FormInput, y: FormInput) -> bool:
-    """The shapes alone decide, so that a resumed run rounds as it would have without a stop."""
+def _repays_compiling(x: FormInput, y: FormInput, validates: bool = False) -> bool:
+    """Neither time nor the cache has a say, so that a resumed run rounds as it would have without a stop."""
+    m, columns = x.rows.shape[0], x.rows.shape[1] + y.rows.shape[1]
     if not (x.rows.is_cpu and y.rows.is_cpu):
         return False
-    m, columns = x.rows.shape[0], x.rows.shape[1] + y.rows.shape[1]
     least = _MIN_GAUSSIAN_WORK if x.is_gaussian and y.is_gaussian else _MIN_WORK
-    return m * m * (_ENTRY_WORK + columns) >= least
+    return m * m * (_ENTRY_WORK + columns) >= (_MIN_VALIDATION_WORK if validates else least)
 
 
 def _is_check_due(rows: tuple[Tensor, Tensor], kernels: tuple[Kernel, Kernel]) -> bool:
@@ -155,9 +161,9 @@ def _is_check_due(rows: tuple[Tensor, Tensor], kernels: tuple[Kernel, Kernel]) -
 
 
 def exact_hsic(
-    inputs: tuple[Input, Input], dtype: torch.dtype, options: HSICOptions, checks: bool = True
+    inputs: tuple[Input, Input], dtype: torch.dtype, options: HSICOptions, compiles: bool, checks: bool = True
 ) -> BackendResult:
-    """By Triton if asked, by Numba for closed forms on the CPU unless they are small, and else by torch."""
+    """By Triton if asked, by Numba if it `compiles` these closed forms, and else by torch."""
     (x, y), unbiased, names, ranks = inputs, options.estimator == "unbiased", options.names, options.ranks
     if options.fused:
         from kernwerk_plugins.hsic._backends.triton_checks import fused_gaussian
@@ -166,7 +172,7 @@ def exact_hsic(
         found = fused_gaussian(u, v, unbiased, dtype, ranks, names)
         if found:
             return found
-    if isinstance(x, FormInput) and isinstance(y, FormInput) and _repays_compiling(x, y):
+    if compiles and isinstance(x, FormInput) and isinstance(y, FormInput):
         from kernwerk_plugins.hsic._backends.cpu.statistic import numba_hsic
 
         return numba_hsic((x, y), unbiased, dtype, ranks, names)
@@ -315,7 +321,7 @@ def _gaussian_operator(
     options = HSICOptions("unbiased" if unbiased else "biased", fused=fused, names=(u_name, v_name))
     with torch.enable_grad():
         x, y = (gaussian_input(z.detach().requires_grad_(w)) for z, w in ((u, wants_u), (v, wants_v)))
-        result = exact_hsic((x, y), precision, options)
+        result = exact_hsic((x, y), precision, options, _repays_compiling(x, y))
     check_result(result, options.names)
     first, second = (
         z.new_empty(0) if gradient is None else gradient.to(z.dtype).contiguous()

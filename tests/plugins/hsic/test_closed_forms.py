@@ -16,7 +16,7 @@ from reference import hsic as reference
 
 pytestmark = pytest.mark.filterwarnings("ignore:The kernel on")
 # Enough rows for the fused back end, and for a plugin's kernel to be tried in float32.
-ROWS = 240
+ROWS = 260
 
 
 class Plain(Kernel):
@@ -186,9 +186,8 @@ def test_a_fill_value_on_the_other_side_does_not_reach_a_plain_kernel(m):
 
 @pytest.mark.slow
 def test_a_short_run_compiles_nothing():
+    run = "train data=synthetic data.n=12000 data.features=20 loss=hsic trainer.max_epochs=1 out=run"
     program = (
-        "import sys; from kernwerk.__main__ import main;"
-        "print(main(['train', 'loss=hsic', "
-        "'solver.batch_size=128', 'trainer.max_epochs=2', 'out=run']), 'numba' in sys.modules)"
+        f"import sys; from kernwerk.__main__ import main; print(main({run.split()}), 'numba' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).endswith("0 False\n")
