@@ -40,6 +40,7 @@ from kernwerk_plugins.matrix_kernel._inputs import (
 )
 from kernwerk_plugins.matrix_kernel._learner import Learner
 from kernwerk_plugins.matrix_kernel._problem import (
+    GPU_ROWS,
     FitSettings,
     TrainingData,
     thin,
@@ -52,6 +53,8 @@ _LEAST_WEIGHT = 1e-12
 # What a fit with one λ keeps, in case it is asked for intervals or probabilities.
 _KEPT_ROWS = 4000
 _MEDIAN_ROWS = 100_000
+# Fewer rows are predicted on the CPU, since copying the model to a GPU takes hundreds of syncs.
+_GPU_PREDICTIONS = 256
 
 
 class NotConverged(KernwerkWarning, ConvergenceWarning):
@@ -214,7 +217,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         return replace(raw, x=x, y=y, weights=weights, target_scaler=self._target_scaler, unscaled_y=raw.y)
 
     def _learn(self, settings: FitSettings, data: TrainingData) -> tuple[FittedModel, Learner]:
-        terms, device = None, check_device(self.device, torch.float64)
+        terms, device = None, self._choose_device(len(data.y))
         if not self._precomputed:
             groups = self._columns.encode_groups(self.groups)
             terms = make_terms(self._columns.input_names, self.kernels, self.by, groups, self.bandwidths)
@@ -233,6 +236,11 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         expansion.assign(learner.solution(), data.x.new_empty(0) if self._precomputed else data.x)
         expansion.cpu().requires_grad_(False)
         return FittedModel(expansion, learner.targets.curves, learner.lam), learner
+
+    def _choose_device(self, rows: int) -> torch.device:
+        return check_device(
+            "cpu" if self.device == "auto" and rows < GPU_ROWS else self.device, torch.float64
+        )
 
     def _calibrate(self, model: FittedModel, learner: Learner, data: TrainingData) -> None:
         if learner.held_out is not None:
@@ -326,8 +334,9 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
             if self._precomputed:
                 outputs = torch.tensordot(expansion.weights, x.double(), 1) @ expansion.coefficients
                 outputs += expansion.intercept
+            elif len(x) < _GPU_PREDICTIONS or (device := self._choose_device(len(x))).type == "cpu":
+                outputs = expansion(x)
             else:
-                device = check_device(self.device, torch.float64)
                 outputs = expansion.to(device)(x.to(device)).cpu()
                 expansion.cpu()  # So that a pickle opens on a machine without that device.
             if not outputs.isfinite().all():

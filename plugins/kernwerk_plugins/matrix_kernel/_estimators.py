@@ -56,7 +56,7 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribu
         bandwidths: Multiples of each kernel's own bandwidth. Each gives a base kernel.
         rank: The maximum number of Nyström features for each kernel. By default 512, and 4,096 in all.
         standardize: Whether to standardise the columns, numeric targets and kernels, and fit an intercept.
-        device: The torch device to fit and predict on.
+        device: The torch device to fit and predict on. "auto" takes a GPU, if one works, from 2,000 rows on.
         random_state: Seeds the shuffled folds.
         fix_typos: Whether to replace a numeric target that is plainly mistyped.
         lam: The penalty λ: a number, a list to cross-validate, or "auto" to lower λ until the held-out error

@@ -167,6 +167,8 @@ class ScaledKernel(NamedTuple):
         return self.kernel.product(x / self.bandwidth, z / self.bandwidth, self.factor * coefficients)
 
     def diagonal(self, x: Tensor, outputs: int) -> Tensor:
+        if type(self.kernel) in _NAMES and len(x) > 1:  # The built-in kernels are stationary.
+            return self.diagonal(x[:1], outputs).repeat(len(x))
         parts = x.split(max(1, _DIAGONAL_BLOCK // outputs))
         blocks = (self.block(part, part).diagonal(dim1=0, dim2=1).diagonal(dim1=0, dim2=1) for part in parts)
         return self.factor * torch.cat(list(blocks)).flatten()
@@ -193,7 +195,8 @@ class Mixture:
         for (name, kernel), weight, bandwidth in zip(kernels.items(), weights, bandwidths, strict=True):
             if weight:
                 term = ScaledKernel(kernel, 1.0, bandwidth)
-                _check_block(name, term, x[: max(2, _DIAGONAL_BLOCK // outputs)], outputs)
+                rows = 2 if type(kernel) in _NAMES else max(2, _DIAGONAL_BLOCK // outputs)
+                _check_block(name, term, x[:rows], outputs)
                 terms.append(term._replace(factor=weight / (term.diagonal(x, outputs).mean().item() or 1.0)))
         return cls(terms, outputs)
 

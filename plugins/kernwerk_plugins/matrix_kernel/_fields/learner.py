@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,6 +41,8 @@ _CLEARLY_WORSE = 1.05
 # Nelder and Mead's method works on logarithms: its first steps, and the changes at which it stops.
 _BANDWIDTH_STEP, _WEIGHT_STEP, _X_TOLERANCE, _ERROR_TOLERANCE = -0.35, 1.5, 0.25, 0.002
 _TRIALS_PER_PARAMETER, _MAX_LOG_RATIO = 12, 14.0
+# If one kernel alone may be chosen, a sum that is not ahead of it after so many trials a parameter is dropped.
+_TRIALS_TO_LEAD = 3
 # A narrower bandwidth needs more features, so it must lower the error by this factor.
 _NARROWING_GAIN, _MAX_NARROWINGS = 0.995, 6
 
@@ -174,7 +177,7 @@ class MixtureSearch:
             own = list(best.bandwidths)
             for j, trial in zip(used, alone, strict=True):
                 own[j] = trial.bandwidths[j]
-            mixed = self._search_mix(best, weights, own, bandwidths is None)
+            mixed = self._search_mix(best, weights, own, bandwidths is None, select)
             # As in Schwarz's criterion, each further parameter costs a factor of n^(1/n).
             count, further = best.fit.residuals.numel(), (len(used) - 1) * (2 if bandwidths is None else 1)
             if not select or mixed.error * count ** (further / count) < best.error:
@@ -201,7 +204,7 @@ class MixtureSearch:
         return best
 
     def _search_mix(
-        self, single: Trial, weights: Sequence[float] | None, own: Sequence[float], free: bool
+        self, single: Trial, weights: Sequence[float] | None, own: Sequence[float], free: bool, select: bool
     ) -> Trial:
         """Descend from the best of a few starts, over the logarithms of whatever is to be learned."""
         from scipy.optimize import minimize
@@ -217,12 +220,15 @@ class MixtureSearch:
         if free:
             steps[count:] = _BANDWIDTH_STEP * np.sign(best.weights)
         start, moving = np.array([*best.weights, *best.bandwidths]), np.flatnonzero(steps)
-        first_error = best.error
+        first_error, trials = best.error, 0
 
         def log_error(shifts: np.ndarray) -> float:
-            nonlocal best
+            nonlocal best, trials
             if not shifts.any():
                 return math.log(first_error or 1)
+            trials += 1
+            if select and trials > _TRIALS_TO_LEAD * len(moving) and best.error >= single.error:
+                raise StopIteration
             point = start.copy()
             point[moving] *= np.exp(shifts.clip(-_MAX_LOG_RATIO, _MAX_LOG_RATIO))
             if free:
@@ -239,7 +245,8 @@ class MixtureSearch:
                 "fatol": _ERROR_TOLERANCE,
                 "maxfev": _TRIALS_PER_PARAMETER * len(moving),
             }
-            minimize(log_error, simplex[0], method="Nelder-Mead", options=options)
+            with suppress(StopIteration):
+                minimize(log_error, simplex[0], method="Nelder-Mead", options=options)
         return best
 
     def _refit_to_all_samples(self, found: Trial, free: bool) -> Trial:
