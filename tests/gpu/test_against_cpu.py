@@ -67,6 +67,12 @@ def test_the_regressor(settings):
     assert_near([found.predict(x)], [expected.predict(x)], 0.05)
 
 
+def test_a_small_fit_that_may_choose_stays_on_the_cpu():
+    x, y = additive_problem(60, 3, columns=3)
+    found, expected = (MatrixKernelRegressor(device=each).fit(x, y) for each in ("auto", "cpu"))
+    np.testing.assert_array_equal(found.predict(x), expected.predict(x))  # A GPU takes other steps.
+
+
 def test_the_classifier():
     x, y = additive_problem(SOME, 3, columns=3)
     found, expected = (

@@ -26,6 +26,8 @@ _WIDE_COLUMNS, _MAX_COLUMN_TERMS = 50, 2000
 _DEFAULT_RANK, _DEFAULT_TOTAL = 512, 4096
 # In an average, the other fits see to interactions. So a Gaussian kernel starts with only so many features.
 _ROUGH_RANK = 64
+# From the median. The square of this, times float64's rounding, is still well below the features' tolerance.
+_MAX_BANDWIDTHS = 3e4
 # Where even so few do not fit, a refusal serves better than a crude model.
 _LEAST_TOTAL = 512
 
@@ -207,6 +209,10 @@ def _find_features(term: Term, points: Tensor, rank: int) -> NystromFeatures:
         return NystromFeatures.of_landmarks(term.gram, points[:0])
     if type(term.kernel) is Linear and len(term.columns) == 1:  # The column is its own feature.
         return NystromFeatures(term.gram, points.new_ones(1, 1), points.new_ones(1, 1))
+    scaled = term.kernel.gaussian_features(points) if len(term.columns) > 1 else None
+    if scaled is not None:  # A wild landmark would cost all distances their digits.
+        distances = (scaled - scaled.cpu().median(0).values.to(scaled)).norm(dim=1)
+        points = points[distances <= distances.min() + _MAX_BANDWIDTHS]
     return NystromFeatures.by_pivoting(term.kernel, points, rank, term.name)
 
 

@@ -54,7 +54,7 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribu
             whole input, and also each group or else each column.
         groups: Named groups of columns, each a list of names, positions or patterns such as `"v0_*"`.
         bandwidths: Multiples of each kernel's own bandwidth. Each gives a base kernel.
-        rank: The maximum number of Nyström features for each kernel. By default 512, and 4,096 in all.
+        rank: The maximum number of Nyström features for each kernel. By default up to 512, and 4,096 in all.
         standardize: Whether to standardise the columns, numeric targets and kernels, and fit an intercept.
         device: The torch device to fit and predict on. "auto" takes a GPU, if one works, from 2,000 rows on.
         random_state: Seeds the shuffled folds.
@@ -73,8 +73,8 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribu
             self-loops.
         tau: The bound on the trace of a learned L. By default the number of outputs.
         rho: The weight of |L|² under output_kernel="frobenius", as a multiple of λ.
-        route: "exact" for whole Gram matrices, or "low_rank" for Nyström features. "auto" is exact unless
-            `rank` is set or the fit needs more than 1.5 GB or `memory_gb`.
+        route: "exact" for whole Gram matrices, or "low_rank" for Nyström features. "auto" is low-rank for
+            the default average, if `rank` is set, or if an exact fit needs more than 1.5 GB or `memory_gb`.
         memory_gb: The memory that a fit may allocate. By default 80% of what is free.
         ridge_step: The solver for C: "eigen", "cg" or "preconditioned_cg". "auto" is "eigen" on small
             problems.

@@ -113,7 +113,7 @@ class Learner:
         hint = self._set_noise_levels(average)
 
         is_rough = hint is not None and _may_start_rough(settings, data)
-        self._build_route(ranks=rough_ranks(self._shard.terms, data.x) if is_rough else None)
+        self._build_route(limits=rough_ranks(self._shard.terms, data.x) if is_rough else None)
         if self.validation is None:
             assert given is not None
             self._start_descent(given[0], self._cold_start(WHOLE))
@@ -121,7 +121,7 @@ class Learner:
         choice, residuals = self._cross_validate(self.validation, is_averaged, hint)
         if hint and is_rough and (refined := self._terms_to_refine(choice, hint)):
             hint = hint._replace(first=hint.first / 10)
-            self._build_route(ranks=rough_ranks(self._shard.terms, data.x, refined))
+            self._build_route(limits=rough_ranks(self._shard.terms, data.x, refined))
             choice, residuals = self._cross_validate(self.validation, is_averaged, hint)
         self.held_out = self._complete_average(average, self.validation.rows, residuals)
         self._shard.broadcast_terms()
@@ -164,11 +164,10 @@ class Learner:
             targets.noise = noise * (variances / noise.square()).mean().clamp_min(1e-12).sqrt()
         units = 1 if targets.noise is None else targets.noise.square()
         unexplained = (noise.square().minimum(variances) / units).sum() / (variances / units).sum()
-        return PathHint.of(
-            unexplained.nan_to_num(1).item(), (variances / units).mean().item(), len(targets.y)
-        )
+        variance = (variances / units).mean().item()
+        return PathHint.of(unexplained.nan_to_num(1).item(), variance, len(targets.y))
 
-    def _build_route(self, state: dict[str, Any] | None = None, ranks: list[int] | None = None) -> None:
+    def _build_route(self, state: dict[str, Any] | None = None, limits: list[int] | None = None) -> None:
         """Compute the Gram matrices or the features, and settle how each block is solved."""
         settings, targets = self.settings, self.targets
         y = targets.y if targets.noise is None else targets.y / targets.noise
@@ -179,8 +178,8 @@ class Learner:
             self._span = torch.linalg.qr(y.T).Q
             y = y @ self._span
         keeps_rows = True if self.validation and self.validation.leaves_one_out else None
-        limits = self._allowed, self._allowed_each
-        self.route = choose_route(settings, self._data, y, self._shard, *limits, state, keeps_rows, ranks)
+        budgets = self._allowed, self._allowed_each
+        self.route = choose_route(settings, self._data, y, self._shard, *budgets, state, keeps_rows, limits)
         self._options = _choose_solvers(settings, fixed is not None, outputs, y.shape[1])
         even = torch.eye(y.shape[1], dtype=torch.float64) * self._options.tau / y.shape[1]
         self._cold_output_kernel = (even if fixed is None else fixed).to(y)
@@ -227,9 +226,8 @@ class Learner:
         assert isinstance(route, LowRankRoute)
         is_gaussian = choice.start[0].new_tensor([not isinstance(term.kernel, Linear) for term in terms])
         missed = choice.start[0] * is_gaussian * route.missed_variances() / (choice.lam * len(self._data.y))
-        error = (
-            choice.error * len(choice.start[1]) / self.targets.y.shape[1]
-        )  # Of the outputs, and not of their span.
+        # The path's error is a mean over the span, if the outputs were cut to one.
+        error = choice.error * len(choice.start[1]) / self.targets.y.shape[1]
         if error * (1 + missed.sum().item()) ** -_RECOVERED > _WORTH_REFINING * min(error, hint.error):
             return []
         return (missed > _MISSED_SHARE * missed.sum()).nonzero()[:, 0].tolist()

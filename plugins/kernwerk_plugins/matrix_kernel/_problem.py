@@ -21,8 +21,8 @@ Settings = TypeVar("Settings")
 
 GB = 1e9
 USE_LOW_RANK = "Use route='low_rank' (on the command line, solver.route=low_rank)."
-# A fit of any size makes tens of thousands of small operations and 2,000 syncs. With fewer rows than this, those
-# would take a GPU about as long as the whole fit takes a CPU.
+# Even a fit of 200 rows is over 30,000 operations and 2,000 syncs. On fewer rows than this, a CPU does the
+# whole work in about a second, so a GPU has little to gain.
 GPU_ROWS = 2000
 # Of the free memory. The rest is an allowance for temporaries that the estimates leave out.
 _MEMORY_FRACTION = 0.8

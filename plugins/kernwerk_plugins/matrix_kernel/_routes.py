@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import compress
 from typing import Any
 
 import torch
@@ -77,12 +76,12 @@ def choose_route(
     allowed_each: float,
     state: dict[str, Any] | None,
     keeps_rows: bool | None = None,
-    ranks: Sequence[int] | None = None,
+    limits: Sequence[int] | None = None,
 ) -> ExactRoute | LowRankRoute:
-    """Fit the base kernels, and build the route to the targets y. The limits are `memory_budgets`' bytes.
+    """Fit the base kernels, and build the route to the targets y. The bytes are `memory_budgets`'.
 
-    `ranks` asks for the low-rank route, with so many features for each kernel. `keeps_rows` says whether that
-    route holds the rows' features or only their moments; by default, whichever is quicker.
+    `limits` asks for the low-rank route, with so many features for each kernel. `keeps_rows` says whether
+    that route holds the rows' features or only their moments; by default, whichever is quicker.
     """
     if data.terms is None:
         if settings.route == "low_rank":
@@ -95,7 +94,7 @@ def choose_route(
         if any(term.projection.numel() for term in data.terms):
             return LowRankRoute(shard, data, y, allowed, keeps_rows)
         route = "low_rank" if "loadings" in state else "exact"
-    shard.dispatch(_fit_terms, ranks)
+    shard.dispatch(_fit_terms, limits)
     shard.broadcast_terms()
     if route == "exact":
         if data.on_centroids:
@@ -103,7 +102,7 @@ def choose_route(
         eigenvectors = max_eigenvectors(settings.ridge_step, *y.shape)
         budget = _ExactBudget(allowed_each, y.dtype, shard.ranks.count, eigenvectors)
         return ExactRoute(_stack_terms(shard, budget), data, y)
-    if route == "auto" and data.rank is None and not data.on_centroids and ranks is None:
+    if route == "auto" and data.rank is None and not data.on_centroids and limits is None:
         # Counted as for one process, so that the number of ranks does not change the model.
         budget = _ExactBudget(min(allowed, AUTO_EXACT_BYTES), y.dtype)
         with suppress(MemoryLimitError):
@@ -112,15 +111,16 @@ def choose_route(
     def fits(features: int) -> bool:
         return _low_rank_bytes(features, y, keeps_rows) <= allowed
 
-    choose_landmarks(shard.terms, shard.x, data.rank, data.on_centroids, fits, ranks)
+    choose_landmarks(shard.terms, shard.x, data.rank, data.on_centroids, fits, limits)
     return LowRankRoute(shard, data, y, allowed, keeps_rows)
 
 
-def _fit_terms(shard: Shard, ranks: Sequence[int] | None) -> None:
-    x = shard.x if ranks is None else shard.x[permutation(len(shard.x))[:_ROUGH_BANDWIDTH_ROWS]]
+def _fit_terms(shard: Shard, limits: Sequence[int] | None) -> None:
+    x = shard.x if limits is None else shard.x[permutation(len(shard.x))[:_ROUGH_BANDWIDTH_ROWS]]
     with shard.ranks.failing_together():
-        for term in shard.terms if ranks is None else compress(shard.terms, ranks):
-            term.fit(x)
+        for j, term in enumerate(shard.terms):
+            if limits is None or limits[j]:
+                term.fit(x)
 
 
 # The exact route.

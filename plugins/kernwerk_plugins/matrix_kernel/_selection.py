@@ -220,6 +220,10 @@ class PathHint(NamedTuple):
         unexplained = max(unexplained, 1e-3)
         return cls(unexplained, unexplained * variance, unexplained * min(_HINTED_START / rows**0.5, 0.5))
 
+    @property
+    def starts_low(self) -> bool:
+        return self.first < self.unexplained
+
 
 @dataclass(frozen=True)
 class PenaltyChoice:
@@ -273,7 +277,7 @@ def choose_penalty(
         errors = [error for _, error in path]
         if not given and ((hint and _has_stalled(errors, hint)) or _has_plateaued(errors, lam / lam_scale)):
             break
-    if not given and hint and hint.first < hint.unexplained and errors[0] == min(errors):
+    if not given and hint and hint.starts_low and errors[0] == min(errors):
         higher = hint._replace(first=3 * hint.unexplained)
         return choose_penalty(folds, options, cold, given, lam_scale, max_bytes, higher)
     best = min(path, key=lambda pair: pair[1])[0]
@@ -298,7 +302,7 @@ def _penalty_grid(lam_scale: float, output_kernel: Tensor, hint: PathHint | None
 
 def _has_stalled(errors: list[float], hint: PathHint) -> bool:
     if len(errors) < 3:
-        return len(errors) == 2 and errors[1] > errors[0] and hint.first < hint.unexplained
+        return len(errors) == 2 and errors[1] > errors[0] and hint.starts_low
     return errors[-1] > errors[-2] * (_STALLED_BEHIND if errors[-1] > _BEHIND * hint.error else _STALLED)
 
 

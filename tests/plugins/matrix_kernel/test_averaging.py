@@ -146,6 +146,12 @@ def test_an_output_that_no_fold_holds_out_is_left_to_block_descent():
     assert model.shares_[0].tolist() == [1, 0, 0, 0]
 
 
+def test_a_row_that_is_wild_in_every_column_does_not_ruin_the_average():
+    x, y = make_friedman1(400, 5, noise=0.5, random_state=0)
+    x[3] = 1e9
+    assert MatrixKernelRegressor().fit(x[:150], y[:150]).score(x[150:], y[150:]) > 0.9
+
+
 def test_an_average_needs_the_columns():
     with pytest.raises(KernwerkError, match="need the columns"):
         MatrixKernelRegressor(kernels="precomputed", average=True).fit(np.eye(20)[None], np.arange(20.0))

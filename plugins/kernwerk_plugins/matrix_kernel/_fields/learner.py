@@ -41,7 +41,7 @@ _CLEARLY_WORSE = 1.05
 # Nelder and Mead's method works on logarithms: its first steps, and the changes at which it stops.
 _BANDWIDTH_STEP, _WEIGHT_STEP, _X_TOLERANCE, _ERROR_TOLERANCE = -0.35, 1.5, 0.25, 0.002
 _TRIALS_PER_PARAMETER, _MAX_LOG_RATIO = 12, 14.0
-# If one kernel alone may be chosen, a sum that is not ahead of it after so many trials a parameter is dropped.
+# Where one kernel alone may be chosen, a sum must be ahead of it after so many trials for each parameter.
 _TRIALS_TO_LEAD = 3
 # A narrower bandwidth needs more features, so it must lower the error by this factor.
 _NARROWING_GAIN, _MAX_NARROWINGS = 0.995, 6
