@@ -14,6 +14,7 @@ from pages import DOCS, Page
 
 SECTIONS = [
     "machine",
+    "survey",
     "hsic",
     "linear_time",
     "independence",

@@ -49,7 +49,8 @@ def as_plain(values: Any, columns: Iterable[Any] | None = None) -> Any:
     if not is_frame(values):
         return values
     # pandas can also hold dates in Arrow's types, which lack some of its methods for times.
-    days = [name for name, dtype in values.dtypes.items() if dtype.name.startswith(("date32", "date64"))]
+    dates = ((name, dtype) for name, dtype in values.dtypes.items() if dtype.kind == "M")
+    days = [name for name, dtype in dates if dtype.name.startswith(("date32", "date64"))]
     if days:
         values = values.astype(dict.fromkeys(days, "datetime64[us]"))
     return values if columns is None else _in_order(values, [*map(str, columns)])

@@ -58,7 +58,8 @@ def find_columns(frame: pd.DataFrame, names: Iterable[str]) -> list[str]:
     if len(exact) < len(frame.columns):
         raise KernwerkError("Two columns of the table have the same name. Rename one.")
     loose = defaultdict(list)
-    for label in exact:
+    names = [*names]
+    for label in exact if {*names} - exact.keys() else ():
         loose[fold_name(label)].append(label)
     found = []
     for name in names:
@@ -81,29 +82,35 @@ def numeric_columns(frame: pd.DataFrame, names: Iterable[str], allow_missing: bo
     Durations become seconds. A cell that is no finite number raises a `KernwerkError`. So does an empty one,
     unless `allow_missing` makes it NaN.
     """
-    import pandas as pd
-
     frame = as_plain(frame)
     labels = find_columns(frame, names)
     values = np.empty((len(frame), len(labels)))
     for index, label in enumerate(labels):
-        cells = frame[label].dt.total_seconds() if frame[label].dtype.kind == "m" else frame[label]
-        if cells.dtype.kind == "M":
-            raise KernwerkError(f"Column {label!r} holds dates, not numbers. Convert it or leave it out.")
-        values[:, index] = pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
-        empty = cells.isna().to_numpy()
-        wrong = np.flatnonzero(~np.isfinite(values[:, index]) & ~empty)
-        if len(wrong):
-            raise KernwerkError(
-                f"Column {label!r} holds {str(cells.iloc[wrong[0]])!r} in data row {wrong[0] + 1}, which is "
-                "no finite number. Correct it, or leave the column out."
-            )
-        if empty.any() and not allow_missing:
+        values[:, index] = numbers_in(frame[label])
+        if not allow_missing and (empty := np.isnan(values[:, index])).any():
             raise KernwerkError(
                 f"Column {label!r} has {empty.sum()} empty cells, the first in data row "
                 f"{empty.argmax() + 1}. Fill them, remove those rows, or leave the column out."
             )
     return torch.from_numpy(values)
+
+
+def numbers_in(column: pd.Series) -> np.ndarray:
+    """One column for `numeric_columns`, with NaN for its empty cells."""
+    import pandas as pd
+
+    cells = column.dt.total_seconds() if column.dtype.kind == "m" else column
+    if cells.dtype.kind == "M":
+        raise KernwerkError(f"Column {column.name!r} holds dates, not numbers. Convert it or leave it out.")
+    numbers = cells if cells.dtype.kind in "iuf" else pd.to_numeric(cells, errors="coerce")
+    values = numbers.to_numpy(float, na_value=np.nan)
+    is_odd = ~np.isfinite(values)
+    if is_odd.any() and len(wrong := np.flatnonzero(is_odd & cells.notna().to_numpy())):
+        raise KernwerkError(
+            f"Column {column.name!r} holds {str(cells.iloc[wrong[0]])!r} in data row {wrong[0] + 1}, which "
+            "is no finite number. Correct it, or leave the column out."
+        )
+    return values
 
 
 def class_indices(cells: pd.Series, classes: Sequence[str | int | float]) -> Tensor:

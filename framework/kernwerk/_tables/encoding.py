@@ -17,7 +17,7 @@ from torch import Tensor
 from kernwerk import utils
 from kernwerk._distributed.memory import check_memory
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.columns import as_frame, find_columns, numeric_columns
+from kernwerk._tables.columns import as_frame, find_columns, numbers_in
 from kernwerk._tables.context import AMBIGUOUS_NUMBER, fold_name, record_in
 
 if TYPE_CHECKING:
@@ -203,7 +203,7 @@ class Number:
 
     @classmethod
     def fit(cls, cells: pd.Series) -> Number:
-        values = _numbers(cells)
+        values = numbers_in(cells)
         return cls(str(cells.name), float(np.nanmedian(values)), bool(np.isnan(values).any()))
 
     @property
@@ -211,7 +211,7 @@ class Number:
         return [self.column, f"{self.column} is empty"] if self.marks_gaps else [self.column]
 
     def encode(self, cells: pd.Series, out: np.ndarray, warn: Warn) -> None:
-        values = _numbers(cells)
+        values = numbers_in(cells)
         empty = np.isnan(values)
         out[:, 0] = np.where(empty, self.median, values)
         if self.marks_gaps:
@@ -370,10 +370,6 @@ def _mask_codes(cells: pd.Series, codes: Sequence[str | float]) -> pd.Series:
         return cells
     variants = [*codes, *(f"{code:g}" for code in codes if not isinstance(code, str))]
     return cells.mask(cells.isin(variants))
-
-
-def _numbers(cells: pd.Series) -> np.ndarray:
-    return numeric_columns(cells.to_frame(), [str(cells.name)], allow_missing=True)[:, 0].numpy()
 
 
 def _factorize(cells: pd.Series) -> tuple[np.ndarray, list[str]]:
