@@ -13,7 +13,7 @@ from kernwerk._config.composition import compose_command
 from kernwerk._config.errors import short_config_errors
 from kernwerk._config.overrides import first_job_overrides
 from kernwerk._errors import KernwerkError
-from kernwerk._runs import terminal
+from kernwerk._runs import GC_THRESHOLD, terminal
 from kernwerk._runs.stopping import INTERRUPTED, unwinding_on_sigterm
 
 
@@ -21,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit code."""
     # Arrow's own allocator reserves a gigabyte at its first use, which `ulimit -v` counts as taken.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    gc.set_threshold(GC_THRESHOLD)
     terminal.escape_unprintable()
     with terminal.short_warnings(), unwinding_on_sigterm():
         try:

@@ -21,7 +21,7 @@ from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._registry.components import build
-from kernwerk._runs import terminal
+from kernwerk._runs import GC_THRESHOLD, terminal
 from kernwerk._runs.launch import GroupStartError, requested_devices, run_on_ranks, was_restarted
 from kernwerk._runs.run_folder import was_interrupted, working_folder
 from kernwerk._runs.same_run import write_config
@@ -31,9 +31,6 @@ from kernwerk._storage.folder import METRICS, REPORT
 from kernwerk._storage.writing import explaining_full_disk, write_text
 from kernwerk.report import Note, to_html
 from kernwerk.utils import warn
-
-# At Python's default of 700, the garbage collector rescans torch's objects many times while Lightning loads.
-_GC_THRESHOLD = 50_000
 
 
 def run_job(config: dict[str, Any], ranks: Ranks, requeued: bool = False) -> None:
@@ -66,7 +63,7 @@ def run_job(config: dict[str, Any], ranks: Ranks, requeued: bool = False) -> Non
 def execute(config: dict[str, Any], ranks: Ranks) -> None:
     """Run the task on this rank. Only rank 0 uses the folder, the loggers and the terminal."""
     config = {key: value for key, value in config.items() if key != "sweep"}
-    gc.set_threshold(_GC_THRESHOLD)
+    gc.set_threshold(GC_THRESHOLD)
     _check_framework_keys(config)
     config["out"] = ranks.first(config["out"])
     random.seed(config["seed"])
