@@ -324,7 +324,7 @@ def _fit_ridges(
             intercept[outputs] = fit.mean
             continue
         roots, centred = problem.weights.roots, y[known][:, outputs] - fit.mean
-        choice = choose_ridges(residuals[places] * roots[held[places], None], centred * roots[known])
+        choice = choose_ridges(residuals[places].mul_(roots[held[places], None]), centred * roots[known])
         if final.is_rounded(fit, ridges[choice.places].min()):
             return _fit_ridges(candidate, replace(problem, dtype=torch.float64), trials, has_trend)
         found[places[:, None], outputs] = choice.residuals / roots[held[places]]

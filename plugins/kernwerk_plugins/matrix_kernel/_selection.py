@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError, Split
-from kernwerk_plugins.linalg import centred_eigenpairs
-from kernwerk_plugins.matrix_kernel._blocks import RidgeStep, Spectrum
+from kernwerk_plugins.linalg import centred_eigenpairs, symmetric_product
+from kernwerk_plugins.matrix_kernel._blocks import RidgeStep, significant_eigenpairs
 from kernwerk_plugins.matrix_kernel._descent import Descent, Iterate, SolverOptions
 from kernwerk_plugins.matrix_kernel._grams import AnyGramStack, GramStack, ProjectedTargets
 from kernwerk_plugins.matrix_kernel._problem import RowWeights, TrainingData
@@ -62,7 +62,7 @@ _PRIOR_PRECISION = 1e-3
 # Bounds the work of leaving one out. The kernels of least weight are the ones left out.
 _MAX_LEVERAGE_KERNELS = 256
 # With fewer features than this share of the rows, their moments are quicker to decompose than the kernel.
-_THIN_SHARE = 0.6
+_THIN_SHARE = 0.75
 # The least factor on 1 − leverage at fixed η. Below it, the first order is no guide.
 _MIN_CORRECTION = 0.1
 
@@ -426,18 +426,17 @@ def leave_one_out_residuals(
     gram = stack.combine(weights)
     is_thin = gram.rank_bound < _THIN_SHARE * len(y)
     if is_thin:
-        spectrum = Spectrum.from_factor(gram.factor - gram.factor @ unit @ unit.T)
-        values, vectors = spectrum.values, spectrum.vectors
+        factor = gram.factor - gram.factor @ unit @ unit.T
+        values, vectors = significant_eigenpairs(symmetric_product(factor, factor.T))
+        vectors = factor.T @ (vectors / values.sqrt())
     else:
         values, vectors = centred_eigenpairs(gram.matrix(), unit)
     gains, axes = torch.linalg.eigh(iterate.output_kernel)
     inverses = 1 / (values[:, None] * gains.clamp_min(0) + ridge)
-    y, squares = y @ axes, vectors.square()
-    loadings = vectors.T @ y
-    coefficients, precisions = vectors @ (loadings * inverses), squares @ inverses
-    if is_thin:  # On the rest of the space, the kernel is 0.
-        coefficients += (y - vectors @ loadings) / ridge
-        precisions += (1 - unit.square() - squares.sum(1, keepdim=True)).clamp_min(0) / ridge
+    # Where the eigenvectors do not reach, the kernel is 0.
+    y, outside = y @ axes, is_thin / ridge
+    coefficients = outside * y + vectors @ (vectors.T @ y * (inverses - outside))
+    precisions = outside * (1 - unit.square()) + vectors.square() @ (inverses - outside)
     copies = copies[:, None].to(y)
     one_minus_leverage = (ridge * precisions - (copies - 1) * (1 - ridge * precisions)).clamp_min(1e-12)
     residuals = ridge * coefficients / one_minus_leverage

@@ -215,6 +215,8 @@ def _pilot_residuals(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         factors = (variances / usual).sqrt().clamp_min(1)
         clipped = _clip_residuals(own, _typical_error(own / factors, given) * factors)
         targets = predictions + clipped.nan_to_num()
+    if len(rows) == len(x):
+        return own[rows.argsort()], factors[rows.argsort()]
     residuals, every = y - mean, torch.empty_like(y)
     for part, rest, factor in zip(*(each.split(_CHUNK_ROWS) for each in (x, residuals, every)), strict=True):
         block = gram(part)
