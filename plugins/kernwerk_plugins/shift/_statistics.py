@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from kernwerk_plugins.hsic import hsic, hsic_test
+from kernwerk_plugins.hsic import hsic_test
 from kernwerk_plugins.kernels import RBF
 
 #: The conventional confidence level.
@@ -181,5 +181,12 @@ def dependence(feature: np.ndarray, residuals: np.ndarray) -> tuple[float, float
         return 0.0, 1.0
     # Given kernels see the values as they are, so the statistic matches the two that normalise it.
     test = hsic_test(x, y, RBF(), RBF(), time_series=True)
-    own = (hsic(x, x) * hsic(y, y)).sqrt().item()
+    own = _root_of_own_hsic(x) * _root_of_own_hsic(y)
     return (max(test.statistic, 0) / own if own > 0 else 0.0), test.p_value
+
+
+def _root_of_own_hsic(x: torch.Tensor) -> float:
+    """By the dense formula. On this many rows `hsic` would compile its kernel, which takes seconds."""
+    gram = RBF()(x, x)
+    gram -= gram.mean(0)
+    return (gram - gram.mean(1, keepdim=True)).norm().item() / (len(x) - 1)
