@@ -23,7 +23,7 @@ WHOLE, WHOLE_INPUT = "all", "whole input"
 _WIDE_COLUMNS, _MAX_COLUMN_TERMS = 50, 2000
 
 # The default limits on the features of one kernel and of all together. The moments of 4,096 take 134 MB.
-_DEFAULT_RANK, _DEFAULT_TOTAL = 512, 4096
+DEFAULT_RANK, _DEFAULT_TOTAL = 512, 4096
 # In an average, the other fits see to interactions. So a Gaussian kernel starts with only so many features.
 _ROUGH_RANK = 64
 # From the median. The square of this, times float64's rounding, is still well below the features' tolerance.
@@ -159,7 +159,7 @@ def rough_ranks(terms: Sequence[Term], x: Tensor, refined: Collection[int] = ())
 
     def rank(j: int, term: Term) -> int:
         if isinstance(term.kernel, Linear) or j in refined:
-            return _DEFAULT_RANK
+            return DEFAULT_RANK
         return 0 if len(term.columns) == 1 and is_binary[int(term.columns)] else _ROUGH_RANK
 
     return [rank(j, term) for j, term in enumerate(terms)]
@@ -177,7 +177,7 @@ def choose_landmarks(
 
     `limits` has the results of `rough_ranks`, which then take the place of the exact route's Gram matrices.
     """
-    max_rank = rank or _DEFAULT_RANK
+    max_rank = rank or DEFAULT_RANK
     most = math.inf if limits and len(x) <= _DEFAULT_TOTAL else _DEFAULT_TOTAL
     pools = _landmark_pools(terms, NystromFeatures.candidates(x), on_centroids)
     found = list(map(_find_features, terms, pools, limits or [max_rank] * len(terms)))

@@ -18,7 +18,7 @@ from kernwerk_plugins.matrix_kernel._blocks import (
     uniform_weights,
 )
 from kernwerk_plugins.matrix_kernel._descent import Descent, Iterate, SolverOptions
-from kernwerk_plugins.matrix_kernel._dictionary import WHOLE, WHOLE_INPUT, rough_ranks
+from kernwerk_plugins.matrix_kernel._dictionary import DEFAULT_RANK, WHOLE, WHOLE_INPUT, rough_ranks
 from kernwerk_plugins.matrix_kernel._expansion import Solution
 from kernwerk_plugins.matrix_kernel._grams import Shard
 from kernwerk_plugins.matrix_kernel._problem import (
@@ -102,7 +102,7 @@ class Learner:
     def start(self) -> None:
         """Do all that comes before the final descent: fit the average's candidates, and choose λ."""
         settings, data, given = self.settings, self._data, self.settings._given_penalties()
-        self._check_memory()
+        self._check_memory(should_average(settings, data, data.y))
         self.targets = prepare_targets(settings, data)
 
         average, is_averaged = None, should_average(settings, data, self.targets.y)
@@ -139,11 +139,12 @@ class Learner:
         self.history.append({"seconds": seconds, "objective": iterate.objective, **gaps})
         return iterate
 
-    def _check_memory(self) -> None:
+    def _check_memory(self, is_averaged: bool = False) -> None:
         self._allowed, self._allowed_each = self._shard.dispatch(_memory_budgets, self.settings.memory_gb)
         y = self._data.y
         is_factored = self._fits_in_span(y) and not self._data.stores_output_kernel
-        require_memory_for_outputs(len(y), y.shape[1], self._allowed, len(y) if is_factored else None)
+        size = len(y) if is_factored else None
+        require_memory_for_outputs(len(y), y.shape[1], self._allowed, size, is_averaged)
 
     def _fits_in_span(self, y: Tensor) -> bool:
         """A learned L lies in the span of the rows of Y, so more outputs than rows can be cut to that."""
@@ -357,9 +358,9 @@ def _check_settings_suit_data(settings: FitSettings, data: TrainingData) -> None
 
 
 def _may_start_rough(settings: FitSettings, data: TrainingData) -> bool:
-    """Whether the dictionary is the default one without groups, and its features are left to Kernwerk."""
+    """Whether the dictionary is the default one without groups, and no setting asks for more features."""
     is_default = data.is_default and any(WHOLE_INPUT in term.parts for term in data.terms or ())
-    return is_default and data.rank is None and settings.route != "exact"
+    return is_default and (data.rank or 0) <= DEFAULT_RANK and settings.route != "exact"
 
 
 def _fixed_output_kernel(settings: FitSettings, outputs: int) -> Tensor | None:

@@ -28,6 +28,8 @@ GPU_ROWS = 2000
 _MEMORY_FRACTION = 0.8
 # Up to so many outputs, the kernels decide how much memory a fit needs.
 _FEW_OUTPUTS, _OUTPUT_COPIES = 100, 4
+# An average's candidates hold residuals under every ridge: as measured, so many copies of up to so many rows.
+_RESIDUAL_COPIES, _RESIDUAL_ROWS = 100, 1000
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -168,11 +170,14 @@ def memory_budgets(memory_gb: float | None, device: torch.device, ranks: Ranks) 
     return _MEMORY_FRACTION * alone, _MEMORY_FRACTION * each
 
 
-def require_memory_for_outputs(rows: int, outputs: int, allowed: float, size: int | None = None) -> None:
+def require_memory_for_outputs(
+    rows: int, outputs: int, allowed: float, size: int | None = None, is_averaged: bool = False
+) -> None:
     """Whatever the route, a fit holds a few copies of the targets, and of an output kernel of this `size`."""
     if outputs > _FEW_OUTPUTS:
         advice = "Fit fewer at a time, or predict their principal components."
         needed = 8 * _OUTPUT_COPIES * (outputs * rows + (size or outputs) ** 2)
+        needed += 8 * _RESIDUAL_COPIES * outputs * min(rows, _RESIDUAL_ROWS) * is_averaged
         require_memory(needed, allowed, f"A fit of {outputs:,} outputs", advice)
 
 

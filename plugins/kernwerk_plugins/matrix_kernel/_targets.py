@@ -207,9 +207,11 @@ def _pilot_residuals(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     precisions = fit.axes.square() @ inverses
     for _ in range(_PILOT_ROUNDS):
         loadings, mean = fit.axes.T @ targets, targets.mean(0)
-        errors = torch.stack([(fit.axes * each) @ loadings for each in inverses.T]) / precisions.T[:, :, None]
-        best = errors.abs().mean(1).argmin(0)
-        predictions = targets - errors.gather(0, best.expand(1, len(rows), -1))[0]
+        errors = ((fit.axes * each) @ loadings for each in inverses.T)
+        best = torch.stack(
+            [(1 / p) @ each.abs() for each, p in zip(errors, precisions.T, strict=True)]
+        ).argmin(0)
+        predictions = targets - fit.axes @ (loadings * inverses[:, best]) / precisions[:, best]
         own, variances = given - predictions, 1 / precisions[:, best]
         usual = column_medians(variances)
         factors = (variances / usual).sqrt().clamp_min(1)

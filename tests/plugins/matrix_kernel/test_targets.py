@@ -169,6 +169,8 @@ def test_too_many_outputs_or_classes_are_refused_before_anything_is_fitted():
     x = np.random.default_rng(0).normal(size=(3000, 2))
     with pytest.raises(KernwerkError, match="A fit of 6,000 outputs needs at least"):
         MatrixKernelRegressor(memory_gb=0.5, output_kernel="identity").fit(x[:30], np.tile(x[:30], 3000))
+    with pytest.raises(KernwerkError, match="A fit of 20,000 outputs needs at least 0"):
+        MatrixKernelRegressor(memory_gb=0.5).fit(x[:50], np.tile(x[:50], 10_000))
     with pytest.raises(KernwerkError, match="3,000 classes in 3,000 rows"):
         MatrixKernelClassifier().fit(x, np.arange(3000))
     with pytest.raises(KernwerkError, match="A fit of 1,000 outputs needs at least"):
