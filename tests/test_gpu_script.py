@@ -22,6 +22,7 @@ ALLOWED = [
     "scipy",
     "pandas",
     "scikit-learn",
+    "platformdirs",
     "pluggy",
     "psutil",
     "pydantic",
@@ -75,4 +76,5 @@ def test_the_rehearsal_passes_with_only_the_listed_packages(tmp_path):
 def test_a_missing_package_is_named(tmp_path):
     finished = run([SCRIPT], bare_python(tmp_path / "bare", ["numpy", "pytest"]))
     assert finished.returncode == 1
-    assert "lacks torch, triton, numba, scipy, pandas, sklearn, psutil, pydantic." in finished.stderr
+    missing = "torch, triton, numba, scipy, pandas, sklearn, psutil, pydantic, platformdirs"
+    assert f"lacks {missing}." in finished.stderr

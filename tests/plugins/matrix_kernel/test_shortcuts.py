@@ -180,11 +180,11 @@ def test_rough_kernels_get_more_features_where_those_would_make_the_best_fit():
     assert ours < 1.05 * exact < 0.9 * rough
 
 
-@pytest.mark.parametrize("noise", [0, 0.7])
-def test_the_candidates_take_the_features_that_the_noise_calls_for(noise):
+@pytest.mark.parametrize(("noise", "given_rank"), [(0, 400), (0.7, 600)])
+def test_the_candidates_take_the_features_that_the_noise_calls_for(noise, given_rank):
     x, errors = np.split(np.random.default_rng(0).normal(size=(1800, 4)), [3], 1)
     y = np.sin(2 * x[:, 0] * x[:, 1]) * bool(not noise) + np.tanh(x[:, 2]) + noise * errors[:, 0]
-    models = [MatrixKernelRegressor(rank=rank).fit(x[:1300], y[:1300]) for rank in (None, 400)]
+    models = [MatrixKernelRegressor(rank=rank).fit(x[:1300], y[:1300]) for rank in (None, given_rank)]
     ours, given = (1 - model.score(x[1300:], y[1300:]) for model in models)
     assert ours < (1.01 if noise else 0.9) * given
     if noise:
