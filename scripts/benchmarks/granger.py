@@ -60,7 +60,7 @@ def simulate(nodes: int, rows: int) -> np.ndarray:
 
 def prepared_graph(nodes: int, rows: int) -> Callable[[], int]:
     x = simulate(nodes, rows)
-    granger(x[:100, :3], lags=1)  # Imports are not timed.
+    granger(x[:500, :3], lags=1)  # Imports are not timed.
     return lambda: len(granger(x).edges)
 
 

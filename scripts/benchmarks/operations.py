@@ -21,6 +21,9 @@ class _Counting(TorchDispatchMode):
         self.flops, self.exponentials, self.calls = Counter[torch.dtype](), Counter[torch.dtype](), 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+            with self:  # In inference mode, such an operation as matmul arrives whole.
+                return func.decompose(*args, **kwargs or {})
         result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
         self.calls += 1
         if name in _PRODUCTS:

@@ -45,7 +45,7 @@ _MAX_JOINT_ROWS = 1000
 _TRIAL_ROWS = 340
 # How far a trial's error may exceed the additive model's, for each doubling of the rows that is still to
 # come. Simulated interactions gained up to about this much.
-_GAIN_PER_DOUBLING = 0.35
+_GAIN_PER_DOUBLING = 0.12
 # A coarse grid of factors on the bandwidths, and of ridge penalties per row, for standardised series.
 _WIDTHS, _RIDGES = (0.5, 1.0), (1e-5, 1e-4, 1e-3)
 # A fixed, heuristic number of updates of w. Ranking the causes needs no convergence.
