@@ -29,6 +29,12 @@ def as_list(value: Any) -> list[Any]:
     return [value] if is_one else list(value)
 
 
+def is_outdated(cls: type, shortcut: str, *methods: str) -> bool:
+    """Whether a class inherits a shortcut for some methods from before one of them was overridden."""
+    nearest = next(vars(base) for base in cls.__mro__ if {shortcut, *methods} & vars(base).keys())
+    return shortcut not in nearest
+
+
 def permutation(count: int, seed: int = 0) -> Tensor:
     """The numbers below `count` in a random order, on the CPU. The global generator is left alone."""
     return torch.randperm(count, generator=torch.Generator().manual_seed(int(seed)))

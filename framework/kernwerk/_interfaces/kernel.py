@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kernwerk._errors import KernwerkError
+from kernwerk.utils import is_outdated
 
 # Inner kernels are fitted on at most this many samples, which bounds the cost.
 _MAX_FIT_SAMPLES = 2000
@@ -114,8 +115,7 @@ class Kernel(Float64Module):
         # A subclass with another formula must not inherit its parent's fast paths.
         own = set(vars(cls))
         for capability in ("closed_form", "gaussian_features", "gaussian_bandwidth", "shift_free"):
-            nearest = next(vars(base) for base in cls.__mro__ if {"forward", capability} & set(vars(base)))
-            if capability not in nearest:
+            if is_outdated(cls, capability, "forward"):
                 setattr(cls, capability, getattr(Kernel, capability))
         if {"gaussian_features", "sigma"} & own and "gaussian_bandwidth" not in own:
             cls.gaussian_bandwidth = Kernel.gaussian_bandwidth  # type: ignore[method-assign]

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
-from kernwerk._interfaces.model import describes_another_forward
+from kernwerk.utils import is_outdated
 
 # The batches that `matching_weight` averages over. The weight need only be rough.
 _BATCHES_TO_MATCH = 16
@@ -67,7 +67,7 @@ class Loss(nn.Module):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if describes_another_forward(cls, "stack"):
+        if is_outdated(cls, "stack", "forward", "fit"):
             cls.stack = vars(Loss)["stack"]  # type: ignore[method-assign]
 
     def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> Tensor:

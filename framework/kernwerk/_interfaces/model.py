@@ -12,16 +12,12 @@ from torch import Tensor, nn
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Shape, Split
 from kernwerk.report import Block
+from kernwerk.utils import is_outdated
 
 # Limits on a chunk. A convolutional network's activations are some 20 times as large as its images.
 _MAX_CHUNK_SAMPLES, _MAX_CHUNK_VALUES = 1024, 2**22
 
 _TAP = "_feature_tap"
-
-
-def describes_another_forward(cls: type, method: str) -> bool:
-    """Whether the class inherits this method from before its `forward` was overridden."""
-    return method not in next(vars(base) for base in cls.__mro__ if {"forward", method} & vars(base).keys())
 
 
 class Model(nn.Module):
@@ -52,7 +48,7 @@ class Model(nn.Module):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if describes_another_forward(cls, "stacked_layers"):
+        if is_outdated(cls, "stacked_layers", "forward"):
             cls.stacked_layers = Model.stacked_layers  # type: ignore[method-assign]
 
     @classmethod

@@ -17,6 +17,7 @@ from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss, fit_loss, loss_on
 from kernwerk._interfaces.model import Model, take_features, tap_features
 from kernwerk.report import Block
+from kernwerk.utils import is_outdated
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,11 @@ class Solver(ABC):
         None means that `step` updates the model itself.
         """
         return None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if is_outdated(cls, "stack", "step", "adjust_gradients"):
+            cls.stack = vars(Solver)["stack"]  # type: ignore[method-assign]
 
     @abstractmethod
     def step(self, batch: Split) -> Step:

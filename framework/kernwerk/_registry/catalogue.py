@@ -65,14 +65,19 @@ class Catalogue:
     def __init__(self, modules: list[str]) -> None:
         specs = map(find_spec, sorted({module.partition(".")[0] for module in modules}))
         folders = [folder for spec in specs if spec for folder in spec.submodule_search_locations or ()]
-        sources = [path.read_bytes() for folder in folders for path in sorted(Path(folder).rglob("*.py"))]
+        paths = (path for folder in folders for path in sorted(Path(folder).rglob("*.py")))
+        sources = [path.read_bytes() for path in paths if path.is_file()]
         self._stamp = _digest([*map(os.fsencode, modules), *sources])
-        name = _digest(map(os.fsencode, folders))  # Each installation has a file of its own.
-        self._path = platformdirs.user_cache_path(PROJECT) / f"components-{name}.json"
+        self._name = _digest(map(os.fsencode, folders))  # Each installation has a file of its own.
+
+    @property
+    def _path(self) -> Path:
+        """Raises a `RuntimeError` for a user who has no home folder."""
+        return platformdirs.user_cache_path(PROJECT) / f"components-{self._name}.json"
 
     def read(self) -> list[Entry]:
         """No entries, if the file is missing, outdated or damaged."""
-        with suppress(OSError):
+        with suppress(OSError, RuntimeError):
             checksum, _, content = self._path.read_bytes().partition(b"\n")
             if checksum == self._checksum(content):
                 return [_entry(**each) for each in json.loads(content)]
@@ -81,7 +86,7 @@ class Catalogue:
     def write(self, entries: list[Entry]) -> None:
         paths = ({"source": f"{entry.cls.__module__}:{entry.cls.__qualname__}"} for entry in entries)
         content = json.dumps([asdict(entry) | path for entry, path in zip(entries, paths, strict=True)])
-        with suppress(OSError):  # Without it, commands only start more slowly.
+        with suppress(OSError, RuntimeError):  # Without it, commands only start more slowly.
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._path.write_bytes(self._checksum(content.encode()) + b"\n" + content.encode())
 

@@ -122,7 +122,7 @@ def fit_many(
     Each gives what `fit` gives, but for rounding. A fit is stacked if its data is a `Data` of columns in
     memory, its components are names or configs, and these allow it: see `Model.stacked_layers`, `Loss.stack`
     and `Solver.stack`. `trainer` may then set only the device, a precision of 32 or 64, `max_epochs` and
-    `max_steps`. Other fits are made one at a time.
+    `max_steps`. Other fits are made one at a time, as is an MLP unless its dropout is 0.
 
     Args:
         fits: For each fit, the arguments `data`, `model` and `loss` of `fit`, and optionally `solver`, `seed`

@@ -387,7 +387,8 @@ class _JointKernel:
         kernels = [each for each in given if not isinstance(each, Linear)] or given
         sample = x[:: math.ceil(len(x) / 128)] / x.shape[1] ** 0.5
         try:
-            self._kernels = [deepcopy(kernel).to(x).fit(sample) for kernel in kernels]
+            with torch.inference_mode(False), torch.no_grad():  # `slopes` differentiates through their state.
+                self._kernels = [deepcopy(kernel).to(x).fit(sample.clone()) for kernel in kernels]
             self._sigma = self._kernels[0].gaussian_bandwidth() if len(kernels) == 1 else None
             self(sample, sample)
         except (RuntimeError, ValueError, IndexError) as error:

@@ -216,6 +216,7 @@ class GroupDRO(Loss):
             )
         ordered, order = groups.sort(stable=True)
         present, counts = ordered.unique_consecutive(return_counts=True)
+        _check_groups(present)
 
         def group_loss(rows: Tensor) -> Tensor:
             extra = _extra_arguments(self.base, features=None if features is None else features[rows])
@@ -240,15 +241,20 @@ class GroupDRO(Loss):
             prediction: Tensor, target: Tensor, inputs: Tensor, groups: Tensor, mask: Tensor
         ) -> Tensor:
             nonlocal log_weights
-            if (count := int(groups.max()) + 1) > log_weights.shape[1]:
+            present = groups.unique()
+            _check_groups(present)
+            if (count := int(present[-1]) + 1) > log_weights.shape[1]:
                 count = max(count, *(len(each.log_weights) for each in losses))
                 log_weights = torch.stack([_padded(each.log_weights, count) for each in losses])
                 for each, row in zip(losses, log_weights, strict=True):
                     each.log_weights = row  # A view, so that each loss has its own weights at any time.
-            masks = mask * (groups == torch.arange(log_weights.shape[1], device=groups.device)[:, None, None])
+            masks = mask * (groups == present[:, None, None])
             # In float64, so that the other fits' groups do not change even the rounding.
             by_group = base(prediction, target, inputs, groups, masks).T.double()
-            return first._weigh(log_weights, by_group, masks.any(2).T).to(prediction.dtype)
+            own = log_weights[:, present]
+            values = first._weigh(own, by_group, masks.any(2).T)
+            log_weights[:, present] = own
+            return values.to(prediction.dtype)
 
         return stacked
 
@@ -263,6 +269,11 @@ class GroupDRO(Loss):
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor, features: Tensor | None = None) -> None:
         self.base.fit(prediction, target, inputs, **_extra_arguments(self.base, features=features))
+
+
+def _check_groups(present: Tensor) -> None:
+    if present[0] < 0:
+        raise KernwerkError(f"Group DRO got the group {int(present[0])}. Number the groups from 0.")
 
 
 def _padded(log_weights: Tensor, groups: int) -> Tensor:

@@ -297,7 +297,7 @@ def _penalty_grid(lam_scale: float, output_kernel: Tensor, hint: PathHint | None
     """A decreasing sequence of λ, from one that shrinks even a dominant direction of L nearly to zero."""
     highest = math.sqrt(len(output_kernel)) * (hint.first if hint else 10)
     steps = math.floor(math.log(highest / _MIN_RELATIVE_LAM[output_kernel.dtype], _LAM_RATIO))
-    return (lam_scale * highest / _LAM_RATIO**step for step in range(steps + 1))
+    return (lam_scale * highest / _LAM_RATIO**step for step in range(max(steps, 0) + 1))
 
 
 def _has_stalled(errors: list[float], hint: PathHint) -> bool:

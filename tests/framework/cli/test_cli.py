@@ -58,6 +58,15 @@ print("torch" in sys.modules)
         assert answers() == first
 
 
+def test_a_user_without_a_home_folder_does_without_the_cache(kernwerk, add_site, monkeypatch, tmp_path):
+    def no_home(*_):
+        raise RuntimeError("Could not determine home directory.")
+
+    monkeypatch.setattr("platformdirs.user_cache_path", no_home)
+    add_site(tmp_path)
+    assert config_of(kernwerk, "loss=mse")["loss"]["_name_"] == "mse"
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [

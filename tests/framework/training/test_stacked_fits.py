@@ -6,7 +6,8 @@ import torch
 from pytorch_lightning import Trainer
 from torch import nn
 
-from kernwerk import Data, KernwerkError, Shape, Split, fit, fit_many
+from kernwerk import Data, KernwerkError, Shape, Solver, Split, fit, fit_many
+from kernwerk_plugins.hsic import HSICLoss
 from kernwerk_plugins.losses import SquaredError
 from kernwerk_plugins.models import LinearModel
 
@@ -48,6 +49,11 @@ class Squashed(Squashing, LinearModel):
 class Quartic(SquaredError):
     def forward(self, prediction, target, inputs=None):
         return (prediction - target).pow(4).mean()
+
+
+class Unfitted(HSICLoss):
+    def fit(self, *batch):
+        pass
 
 
 def own(cls):
@@ -174,3 +180,28 @@ def test_a_fit_that_fails_gives_its_error_and_harms_no_other():
     assert str(found[0]) == str(alone.value)
     np.testing.assert_array_equal(scores(found[1]), scores(*fit_many([good], trainer={"max_steps": 12})))
     assert "needs images" in str(found[2])
+
+
+def test_a_subclass_that_changes_the_behaviour_does_not_inherit_a_stack():
+    class Stacking(Solver):
+        @classmethod
+        def stack(cls, solvers):
+            return print
+
+    class Stepping(Stacking):
+        def step(self, batch):
+            raise NotImplementedError
+
+    assert (Stacking.stack([]), Stepping.stack([])) == (print, None)
+    jobs = [job(table(60), "linear", own(Unfitted), seed, warm_start=0) for seed in range(2)]
+    for together, alone in zip(fit_many(jobs, trainer={"max_steps": 9}), jobs, strict=True):
+        np.testing.assert_array_equal(scores(together), scores(fit(**alone, trainer={"max_steps": 9})))
+
+
+def test_group_dro_refuses_negative_groups_in_a_stack_too():
+    data = table(60)
+    data.train.groups.sub_(1)
+    jobs = [job(data, "linear", "group_dro", seed, warm_start=0) for seed in range(2)]
+    for call in (lambda: fit(**jobs[0]), lambda: [*fit_many(jobs)]):
+        with pytest.raises(KernwerkError, match="Number the groups from 0"):
+            call()

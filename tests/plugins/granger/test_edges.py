@@ -146,9 +146,24 @@ class Stepped(Kernel):
         return torch.exp(-(torch.cdist(x.detach(), z.detach()) ** 2) / 4)
 
 
+class Scaled(Kernel):
+    def fit(self, x):
+        self.register_buffer("scale", 2 * x.std())
+        return self
+
+    def forward(self, x, z):
+        return torch.exp(-(torch.cdist(x / self.scale, z / self.scale) ** 2) / 8)
+
+
 @pytest.mark.parametrize(
     ("kernel", "least", "most"),
-    [("linear", -1, 0.05), (Laplacian(), 0.3, 0.65), (Polynomial(2), 0.6, 1), (Stepped(), 0.5, 1)],
+    [
+        ("linear", -1, 0.05),
+        (Laplacian(), 0.3, 0.65),
+        (Polynomial(2), 0.6, 1),
+        (Stepped(), 0.5, 1),
+        (Scaled(), 0.5, 1),
+    ],
 )
 def test_the_joint_form_uses_the_given_kernel(kernel, least, most):
     x = slow(0, 300, 3, 0)

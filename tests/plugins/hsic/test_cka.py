@@ -84,7 +84,7 @@ def test_only_the_unbiased_default_sees_independence_in_wide_features():
 
 
 @pytest.mark.parametrize("estimator", ["biased", "unbiased"])
-@pytest.mark.parametrize("make", [Linear, RBF, lambda: RBF(0.3), Laplacian])
+@pytest.mark.parametrize("make", [Linear, RBF, lambda: RBF(0.3), Laplacian, Polynomial])
 @pytest.mark.parametrize("columns", [2, 40])
 def test_a_constant_gives_zero_and_no_gradient(make, columns, estimator):
     x, y = torch.full((30, columns), 0.1, requires_grad=True), torch.randn(30, 2, requires_grad=True)

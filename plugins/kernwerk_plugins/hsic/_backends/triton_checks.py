@@ -1,6 +1,6 @@
 """Check that the Triton back end applies, and call it.
 
-An unsupported kernel or device is an error. A batch that needs float64 falls back to the tiled back end,
+An unsupported kernel or device is an error. A batch that needs float64 falls back to torch's operations,
 because one outlier should not end a run.
 """
 
@@ -19,7 +19,7 @@ def fused_gaussian(
     ranks: Ranks,
     names: tuple[str, str],
 ) -> BackendResult | None:
-    """Take float64 Gaussian features. Return None to fall back to the tiled back end, which reports NaN."""
+    """Take float64 Gaussian features. Return None to fall back to torch's operations, which report NaN."""
     if u is None or v is None:
         raise KernwerkError(
             f"The fused HSIC takes Gaussian kernels, and that on {names[u is not None]} is not one. "

@@ -60,7 +60,8 @@ def whole_hsic(
             check_finite(each.sources[0], name)
 
     def own_total(index: int, unbiased: bool) -> float:
-        centred = _centred(sides[index].gram, unbiased).view(-1)
+        gram = sides[index].gram
+        centred = _centred(gram - gram[0, 1], unbiased).view(-1)  # A constant then leaves no rounding.
         return centred.dot(centred).item()
 
     return BackendResult(value, sources, gradients, [x.checked(names[0]), y.checked(names[1])], own_total)
