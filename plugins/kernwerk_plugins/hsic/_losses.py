@@ -16,7 +16,7 @@ from kernwerk import Kernel, KernwerkError, Loss, Ranks, align
 from kernwerk.utils import validate_settings
 from kernwerk_plugins.hsic._autograd import MIN_ROWS, Estimator, HSICOptions
 from kernwerk_plugins.hsic._backends.common import not_finite_error
-from kernwerk_plugins.hsic._backends.padded import padded_hsic
+from kernwerk_plugins.hsic._backends.whole import padded_hsic
 from kernwerk_plugins.hsic._statistic import (
     DELTA,
     SINGLE_RANK,

@@ -28,6 +28,10 @@ _MAX_CPU_ROWS, _MAX_ACCELERATOR_ROWS = 512, 1024
 _MAX_DIFFERENCES = 2**25
 # Above this mean, the entries of a Gaussian kernel keep their digits better as their distances from 1.
 _NEARLY_ONE = 0.9
+# For padded batches: exponentials that underflow are slow, and so are products of two tiny ones.
+_LOWEST_PADDED_EXPONENT = -300
+# exp2 costs a third of what exp does.
+_LOG2_E = math.log2(math.e)
 
 
 def is_small(inputs: tuple[Input, Input]) -> bool:
@@ -181,3 +185,31 @@ class _Forward:
         if magnitude * m < diagonal[0]:  # Entries may have cancelled.
             magnitude = (self.gram.abs().sum().item() - sum(diagonal)) / (m * (m - 1))
         return GramSummary(m, mean, magnitude, diagonal[0], diagonal[-1])
+
+
+# Many batches at once, for fits that train as one stack. They differ in length, so they are padded.
+
+
+def padded_hsic(x: Tensor, y: Tensor, mask: Tensor) -> Tensor:
+    """The biased HSIC of each of f batches, as (f,), under Gaussian kernels of bandwidth 1.
+
+    `x` and `y` are (f, n, ...) in float64, and `mask` is (f, n), with 0 for padding. The result has a first
+    derivative in `y`, which is written out, as autograd would pass over the Gram matrices twice as often.
+    """
+    rows, mask = y.detach(), mask.to(y).unsqueeze(2)
+    count, gram = mask.sum(1, keepdim=True), _gaussian_grams(x)
+    means = gram @ (shares := mask / count)
+    shifts = means - means.mT @ shares / 2
+    products = gram.sub_(shifts).sub_(shifts.mT).mul_(_gaussian_grams(rows))
+    sums = products @ torch.cat([mask, mask * rows], 2) * (mask / (count - 1).square())
+    totals, pulls = sums[..., :1], sums[..., 1:]
+    return totals.sum((1, 2)) + (2 * (pulls - totals * rows) * (y - rows)).sum((1, 2))
+
+
+def _gaussian_grams(rows: Tensor) -> Tensor:
+    if rows.shape[2] == 1:
+        exponents = (rows - rows.mT).square_().mul_(-_LOG2_E / 2)
+    else:
+        squares = rows.square().sum(2, keepdim=True)
+        exponents = (squares + squares.mT).baddbmm_(rows, rows.mT, beta=-_LOG2_E / 2, alpha=_LOG2_E)
+    return exponents.clamp_(_LOWEST_PADDED_EXPONENT, 0).exp2_()

@@ -98,7 +98,11 @@ class Vector(types.Type):
     def __init__(self, dtype: Any) -> None:
         self.dtype, self.lanes = dtype, 8 * VECTOR_BYTES // dtype.bitwidth
         self.llvm = ir.VectorType(ir.FloatType() if dtype.bitwidth == 32 else ir.DoubleType(), self.lanes)
+        self.integers = ir.VectorType(ir.IntType(dtype.bitwidth), self.lanes)
         super().__init__(f"Vector({dtype})")
+
+    def constant(self, value: float) -> Any:
+        return self.llvm([value] * self.lanes)
 
 
 @register_model(Vector)
@@ -244,10 +248,7 @@ overload(operator.neg)(lambda a: (lambda a: _negative(a)) if isinstance(a, Vecto
 def exp2(_: Any, vector: Any) -> Any:
     """2ˣ for x ≤ 0: a series in x − round(x), with round(x) added to its exponent's bits."""
     mantissa, degree, lowest = _FORMATS[vector.dtype.bitwidth]
-    integers = ir.VectorType(ir.IntType(vector.dtype.bitwidth), vector.lanes)
-
-    def constant(value: float) -> Any:
-        return vector.llvm([value] * vector.lanes)
+    integers, constant = vector.integers, vector.constant
 
     def emit(context: Any, builder: Any, x: Any) -> Any:
         x = _at_least(builder, x, constant(lowest))
@@ -278,10 +279,7 @@ def exp2(_: Any, vector: Any) -> Any:
 def log2(_: Any, vector: Any) -> Any:
     """For x ≥ 1: the exponent's bits, plus the series of artanh for the rest, which is from √½ to √2."""
     mantissa, terms, _ = _FORMATS[vector.dtype.bitwidth]
-    integers = ir.VectorType(ir.IntType(vector.dtype.bitwidth), vector.lanes)
-
-    def constant(value: float) -> Any:
-        return vector.llvm([value] * vector.lanes)
+    integers, constant = vector.integers, vector.constant
 
     def emit(context: Any, builder: Any, x: Any) -> Any:
         bits, places = builder.bitcast(x, integers), integers([mantissa] * vector.lanes)
