@@ -252,11 +252,22 @@ def centre(gram: Array, shifts: Array) -> Array:
 
 def centred(gram: Tensor, unbiased: bool) -> Tensor:
     """The centred matrix, by differentiable operations. For the unbiased estimator its diagonal is zero."""
-    counted = 1 - torch.eye(len(gram), dtype=gram.dtype, device=gram.device) if unbiased else 1
-    gram = gram - gram[0, 1].detach()  # Makes a constant matrix exactly zero.
-    sums = (gram * counted).sum(1)
-    shifts = centring_shifts(sums, sums.sum(), len(gram), unbiased)
-    return (gram - shifts - shifts[:, None]) * counted
+    gram = _clear_diagonal(gram.clone()) if unbiased else gram
+    sums = gram.sum(1)
+    shifts = centring_shifts(sums, sums.sum(), gram.shape[0], unbiased)
+    gram = (gram.sub_(shifts) if unbiased else gram - shifts).sub_(shifts.unsqueeze(1))
+    return _clear_diagonal(gram) if unbiased else gram
+
+
+def _clear_diagonal(matrix: Tensor) -> Tensor:
+    matrix.diagonal().mul_(0)  # A product keeps NaN.
+    return matrix
+
+
+def centred_product(k: Tensor, other: Tensor, unbiased: bool) -> Tensor:
+    """Σ K̃∘L̃. Subtracting an entry first makes it exactly zero for a constant matrix."""
+    first = centred(k - k[0, 1].detach(), unbiased)
+    return (first * (first if other is k else centred(other - other[0, 1].detach(), unbiased))).sum()
 
 
 def split_terms(gram: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kernwerk import Kernel, check_memory
-from kernwerk_plugins.hsic._backends.common import Input, centred
+from kernwerk_plugins.hsic._backends.common import Input, centred_product
 from kernwerk_plugins.kernels import Linear
 
 # The sides of the three terms of an alignment.
@@ -31,7 +31,7 @@ def dense_hsic(inputs: Sequence[Input], unbiased: bool, sources: Sequence[Tensor
         check_memory(8 * _MATRICES * m * m, sources[0].device, what, "Use fewer rows, or plain backward().")
     with nullcontext() if is_compiling else _SmoothDistances():
         grams = x.matrix(*sources[:count]), y.matrix(*sources[count:])
-    return (centred(grams[0], unbiased) * centred(grams[1], unbiased)).sum()
+    return centred_product(*grams, unbiased)
 
 
 class _SmoothDistances(TorchFunctionMode):

@@ -17,7 +17,8 @@ from kernwerk_plugins.hsic._backends.common import (
     GramSummary,
     Input,
     KernelInput,
-    centring_shifts,
+    centred,
+    centred_product,
     check_finite,
 )
 from kernwerk_plugins.hsic._backends.forward import ForwardKernel, backward, is_accurate, may_try_float32
@@ -49,12 +50,12 @@ def whole_hsic(
     x, y = sides = [
         _Gaussian(each, dtype) if isinstance(each, FormInput) else _Forward(each, dtype) for each in inputs
     ]
-    other = _centred(y.gram, unbiased) if x.needs_gradient else None
-    k = _centred(x.gram, unbiased) if y.needs_gradient else None
+    other = centred(y.gram, unbiased) if x.needs_gradient else None
+    k = centred(x.gram, unbiased) if y.needs_gradient else None
     if other is not None:
         total = _sum_of_products(other, x)
     else:
-        total = _sum_of_products(_centred(x.gram, unbiased) if k is None else k, y)
+        total = _sum_of_products(centred(x.gram, unbiased) if k is None else k, y)
     sources, gradients = [*inputs[0].sources, *inputs[1].sources], [*x.gradients(other), *y.gradients(k)]
     if not checks:
         return BackendResult(total, sources, gradients, [])
@@ -64,31 +65,16 @@ def whole_hsic(
             check_finite(each.sources[0], name)
 
     def own_total(index: int, unbiased: bool) -> float:
-        gram = sides[index].gram
-        centred = _centred(gram - gram[0, 1], unbiased).view(-1)  # A constant then leaves no rounding.
-        return centred.dot(centred).item()
+        return centred_product(sides[index].gram, sides[index].gram, unbiased).item()
 
     return BackendResult(value, sources, gradients, [x.checked(names[0]), y.checked(names[1])], own_total)
 
 
-def _centred(gram: Tensor, unbiased: bool) -> Tensor:
-    gram = _clear_diagonal(gram.clone()) if unbiased else gram
-    sums = gram.sum(1)
-    shifts = centring_shifts(sums, sums.sum(), gram.shape[0], unbiased)
-    centred = (gram.sub_(shifts) if unbiased else gram - shifts).sub_(shifts.unsqueeze(1))
-    return _clear_diagonal(centred) if unbiased else centred
-
-
-def _clear_diagonal(matrix: Tensor) -> Tensor:
-    matrix.diagonal().mul_(0)  # A product keeps NaN.
-    return matrix
-
-
-def _sum_of_products(centred: Tensor, side: "_Gaussian | _Forward") -> Tensor:
-    """The centred matrix sums to 0 but for rounding, which the other's mean would multiply."""
-    if centred.dtype != side.gram.dtype:
-        return (centred * (side.gram - side.mean)).sum()
-    return centred.view(-1).dot(side.gram.reshape(-1)).addcmul_(centred.sum(), side.mean, value=-1)
+def _sum_of_products(other: Tensor, side: "_Gaussian | _Forward") -> Tensor:
+    """The other, centred matrix sums to 0 but for rounding, which this side's mean would multiply."""
+    if other.dtype != side.gram.dtype:
+        return (other * (side.gram - side.mean)).sum()
+    return other.view(-1).dot(side.gram.reshape(-1)).addcmul_(other.sum(), side.mean, value=-1)
 
 
 class _Gaussian:
@@ -131,11 +117,11 @@ class _Gaussian:
         squares = self._differences * self._differences
         return (squares if squares.ndim == 2 else squares.sum(2)).mul_(-0.5)
 
-    def gradients(self, centred: Tensor | None) -> list[Tensor | None]:
-        """2 Σⱼ Wᵢⱼ(uⱼ − uᵢ)/σ², for W = centred∘K."""
-        if centred is None or not self.needs_gradient:
+    def gradients(self, other: Tensor | None) -> list[Tensor | None]:
+        """2 Σⱼ Wᵢⱼ(uⱼ − uᵢ)/σ², for W = other∘K and the other side's centred matrix."""
+        if other is None or not self.needs_gradient:
             return [None]
-        weights = centred * self._entries
+        weights = other * self._entries
         if self._points is not None:
             weights, factor = weights.double(), 2 / float(self._sigma) ** 2
             own = weights.sum(1, keepdim=True) * self._points
@@ -169,9 +155,9 @@ class _Forward:
         self._block, self._leaves = self._kernel.graph(self._kernel.points)
         self.gram = self._block.detach()
 
-    def gradients(self, centred: Tensor | None) -> list[Tensor | None]:
-        if centred is not None and self.needs_gradient:
-            self._found = backward(self._block, self._leaves, centred)
+    def gradients(self, other: Tensor | None) -> list[Tensor | None]:
+        if other is not None and self.needs_gradient:
+            self._found = backward(self._block, self._leaves, other)
         if self._kernel.wanted[0]:
             self._found[0] = 2 * self._found[0]
         return self._kernel.for_sources(self._found)
