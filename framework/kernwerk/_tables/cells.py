@@ -218,14 +218,15 @@ class TextColumn:
         """A row for each cell, from a value for each distinct cell that is present."""
         present = self.present if present is None else present
         places = np.where(present, present.cumsum() - 1, -1)[self.rows]
-        return pd.Series(pd.api.extensions.take(values, places, allow_fill=True))
+        return pd.Series(pd.api.extensions.take(values, places, allow_fill=True), copy=False)
 
     def as_text(self, values: pa.Array | None = None) -> TypedColumn:
         """With `values`, these stand for the cells that are present, and all others are missing."""
         cells = self.distinct.filter(~self.absent) if values is None else values
-        words = cells.to_numpy(zero_copy_only=False)
-        for index in np.flatnonzero(~pc.string_is_ascii(cells).to_numpy(zero_copy_only=False)):
-            words[index] = unicodedata.normalize("NFC", words[index]).removesuffix(STORED_DURATION)
+        is_accented = pc.invert(pc.string_is_ascii(cells))
+        accented = cells.filter(is_accented).to_pylist()
+        composed = [unicodedata.normalize("NFC", cell).removesuffix(STORED_DURATION) for cell in accented]
+        words = pc.replace_with_mask(cells, is_accented, pa.array(composed, cells.type)).to_pandas().array
         return TypedColumn(self.spread(words, ~self.absent if values is None else None), ColumnFormat("text"))
 
 
@@ -413,6 +414,7 @@ def number_pattern(decimal: str, thousands: str | None = None) -> str:
 
 
 _NUMBER = re.compile(f"{number_pattern('.')}|{number_pattern(',')}")
+_PLAIN_NUMBERS = re.compile(r"-?[0-9]++(?:\.[0-9]++)?+(?:\n-?[0-9]++(?:\.[0-9]++)?+)*+")
 
 
 def kind_of(cell: str, codes: Collection[str] = ()) -> Kind:
@@ -428,6 +430,13 @@ def kind_of(cell: str, codes: Collection[str] = ()) -> Kind:
     for pattern, replacement in _NUMBER_CLEANUP if _HAS_MARKS.search(cell) else ():
         cell = re.sub(pattern, replacement, cell)
     return "number" if _NUMBER.fullmatch(cell) else "word"
+
+
+def kinds_of(cells: list[str], codes: Collection[str] = ()) -> list[Kind]:
+    """The kind of each cell. Most rows have only plain numbers, which one search shows."""
+    if _PLAIN_NUMBERS.fullmatch(row := "\n".join(cells)) and row.count("\n") < len(cells):
+        return ["number"] * len(cells)
+    return [kind_of(cell, codes) for cell in cells]
 
 
 def format_cell(cell: object, decimal: str = ".") -> str:

@@ -100,7 +100,7 @@ def _to_plain_numbers(
     codes, known = context.codes_of(name), context.record.get(name)
     head = set(cells[:PROBED_CELLS].to_pylist())
     gaps = {cell for cell in head if not _PLAIN.fullmatch(cell)} | {"", *late_gaps}
-    marks = {mark for cell in head - gaps if not _AMBIGUOUS.fullmatch(cell) for mark in ".," if mark in cell}
+    marks = {m for m in ".," if any(m in cell and not _AMBIGUOUS.fullmatch(cell) for cell in head - gaps)}
     if head <= gaps or len(marks) > 1 or {kind_of(cell, codes) for cell in gaps} - {"empty", "missing"}:
         return None
     decimal = min(marks, default=None)
@@ -118,7 +118,7 @@ def _to_plain_numbers(
         odd = set(pc.unique(cells.filter(~matches(cells, _PLAIN.pattern)))[:PROBED_CELLS].to_pylist()) - gaps
         are_gaps = {kind_of(cell, codes) for cell in odd} == {"missing"}
         return _to_plain_numbers(context, name, cells, odd) if are_gaps and not late_gaps else None
-    values = np.asarray(numbers).copy()  # Arrow's memory is read-only.
+    values = np.require(numbers, requirements="W")  # Arrow's memory is read-only.
     if not decimal and numbers.null_count and (np.abs(values) >= 2**53).any():
         return None  # Beside a gap, these whole numbers have become floats, and were rounded.
     found = ColumnFormat("number", decimal=decimal, percent=context.options.percent)

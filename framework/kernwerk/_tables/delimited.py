@@ -15,7 +15,19 @@ import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
 from kernwerk._errors import KernwerkError
-from kernwerk._tables.cells import COMMENT, DITTOS, TEXT, RawTable, among, is_bare, kind_of, matches, trim
+from kernwerk._tables.cells import (
+    COMMENT,
+    DITTOS,
+    TEXT,
+    RawTable,
+    among,
+    bytes_of,
+    is_bare,
+    kind_of,
+    kinds_of,
+    matches,
+    trim,
+)
 from kernwerk._tables.context import Context, Record
 from kernwerk._tables.layout import Layout, find_layout, select_data
 
@@ -24,7 +36,7 @@ _MAX_LINES, _MIN_LINES, _SAMPLE_LENGTH = 1000, 40, 1 << 17
 _MAX_ROW_LENGTH = 1 << 25
 _UNCLOSED = "has a quotation mark that is never closed, or a vastly long row. Remove or double the mark."
 # Arrow reserves a whole block's bytes for each column. So blocks are small, and each column is copied.
-_RESERVED_BYTES, _MIN_BLOCK_ROWS = 1 << 27, 256
+_RESERVED_BYTES, _CACHED_BYTES, _MIN_BLOCK_ROWS, _MIN_CHUNK_ROWS = 1 << 27, 1 << 21, 256, 2048
 
 _SEPARATOR_NAMES = {"\t": "tabs", ";": "semicolons", "|": "pipes", ",": "commas", " ": "spaces"}
 #: The separator of a file with one column.
@@ -113,14 +125,14 @@ def _find_separator(lines: list[str], record: Record) -> str:
 
 def _score_separator(lines: list[str], sep: str) -> tuple[float, float] | None:
     """How much the lines look like a table with this separator, and the share of cells that are values."""
-    if sep != " " and not any(sep in line for line in lines):
+    if not any(sep in line or (sep == " " and "\t" in line) for line in lines):
         return None
     rows = [row for _, row in _split(lines, sep)]
     widths = Counter(len(row) for row in rows if len(row) > 1)
     if not widths or (widths.total() < len(rows) / 3 and len(rows[0]) == 1):
         return None
     width = max(widths, key=lambda w: (widths[w], w))
-    kinds = [[kind_of(cell) for cell in row[:_CELLS]] for row in rows if len(row) == width]
+    kinds = [kinds_of(row[:_CELLS]) for row in rows if len(row) == width]
     cells = Counter(kind for row in kinds for kind in row)
     values = (cells["number"] + cells["date"]) / max(1, cells.total() - cells["empty"])
     first = next(row for row in rows if len(row) == width)
@@ -172,11 +184,16 @@ def _parse(body: TextIO, width: int, sample: list[str], context: Context) -> tup
         return _insert_rows([], others, width, context), is_ragged or lines[-1].count('"') % 2 == 1
     suspicions: list[bool | np.bool_] = []
 
-    def copy_cells(cells: pa.Array) -> pa.Array:
-        cells = pa.concat_arrays([cells])
+    def join(chunks: list[pa.Array]) -> pa.ChunkedArray:
+        """Each later step pays for each chunk, so a wide table's short ones become one."""
+        is_short = len(chunks[0]) < _MIN_CHUNK_ROWS and len(chunks) > 1
+        cells = pa.chunked_array(chunks)
+        cells = pa.table([cells], ["cells"]).combine_chunks()[0] if is_short else cells
+        chunks.clear()
         if is_bare(cells):
             return cells
-        if b"\n" in cells.buffers()[2].to_pybytes():  # What a lone mark opens starts as a cell ends.
+        if any((each == ord("\n")).any() for each in bytes_of(cells)):
+            # What a lone mark opens starts as a cell ends.
             suspicions.append(matches(cells, f"(?s) ?[\n\\x{ord(sep):02x}].*").any())
         return trim(cells)
 
@@ -186,7 +203,9 @@ def _parse(body: TextIO, width: int, sample: list[str], context: Context) -> tup
         return "skip"
 
     names, lengths = [str(index) for index in range(width)], [*map(len, sample)]
-    block = max(_RESERVED_BYTES // width, _MIN_BLOCK_ROWS * median_low(lengths), 4 * max(lengths))
+    block = min(_RESERVED_BYTES // width, _CACHED_BYTES)
+    block = max(block, _MIN_BLOCK_ROWS * median_low(lengths), 4 * max(lengths))
+    copies: list[list[pa.Array]] = [[] for _ in names]
     try:
         batches = arrow_csv.open_csv(
             pa.PythonFile(_Utf8(body), "r"),
@@ -201,10 +220,12 @@ def _parse(body: TextIO, width: int, sample: list[str], context: Context) -> tup
             ),
             arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )
-        copies = [[*map(copy_cells, batch.columns)] for batch in batches]
+        for batch in batches:
+            for chunks, cells in zip(copies, batch.columns, strict=True):
+                chunks.append(pa.concat_arrays([cells]))
     except pa.ArrowInvalid as error:
         raise KernwerkError(_UNCLOSED) from error
-    columns = [pa.chunked_array(chunks) for chunks in zip(*copies, strict=True)]
+    columns = [*map(join, filter(None, copies))]
     return _insert_rows(columns, others, width, context) if others else columns, any(suspicions)
 
 

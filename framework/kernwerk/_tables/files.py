@@ -8,8 +8,10 @@ import unicodedata
 import zipfile
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from decimal import Decimal
+from functools import partial
 from itertools import chain, count, product
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
@@ -17,6 +19,7 @@ from typing import Any, BinaryIO, TextIO
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import torch
 from charset_normalizer import from_bytes
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 from xopen import xopen
@@ -32,6 +35,8 @@ from kernwerk._tables.layout import find_summaries
 
 # pandas warns at each change to a frame that has more blocks than this.
 _MAX_BLOCKS = 90
+# A shorter column's time goes into Python.
+_MIN_THREADED_ROWS = 20_000
 
 _ZIP = b"PK\x03\x04"
 _WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
@@ -55,8 +60,12 @@ def read(
     file, context, text = _find_file(path), Context(options, dict(like), inputs), set(map(fold_name, text))
 
     def prepare(cells: Iterable[Any]) -> dict[str, Column]:
-        pairs = zip(names, cells, strict=True)
-        return {name: prepare_column(context, name, each, fold_name(name) in text) for name, each in pairs}
+        are_text = [fold_name(name) in text for name in names]
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # Arrow works without the GIL.
+            each = pool.map if len(raw.lines) >= _MIN_THREADED_ROWS else map
+            return dict(
+                zip(names, each(partial(prepare_column, context), names, cells, are_text), strict=True)
+            )
 
     try:
         raw = _read_cells(file, context)

@@ -28,10 +28,12 @@ from kernwerk._tables.cells import (
     among,
     is_bare,
     kind_of,
+    kinds_of,
     matches,
 )
 from kernwerk._tables.context import Context, ReadOptions, Record, listing
 
+_COMMENT = re.compile(COMMENT)
 _UNIT = re.compile(
     r"[(\[].*[)\]]|(?=.*[%°/²³µ€$])(?s:.*)|[kcm]?[mgslWV]|[hKC]|kWh|[hk]?Pa|pp[mb]|EUR|USD|years|days"
 )
@@ -46,6 +48,7 @@ _CERTAIN, _DOUBTFUL = 1e-4, 1e-2
 _MAX_COLUMNS, _MAX_SUMMARIES, _WINDOW = 8, 8, 2048
 # A total may have been rounded, or computed before its parts were.
 _TOLERANCE = 2e-3
+_DIGITS = 10.0 ** np.arange(12)[:, None]
 _TOTAL = r"(grand |sub|zwischen)?(total[se]?|sum|summe|(ins)?gesamt|mean|average|mittelwert):?"
 _OTHER = r"(median|sd|std|min|max):?"
 _SPREAD: list[Any] = [partial(np.nanstd, ddof=1), np.nanstd, np.nanmedian, np.nanmin, np.nanmax]
@@ -55,10 +58,11 @@ class Row:
     """A row's cells and their kinds. `before` is the number of lines above it."""
 
     def __init__(self, cells: list[str], before: int = 0, codes: Collection[str] = ()) -> None:
-        self.cells, self.before, self.kinds = cells, before, [kind_of(cell, codes) for cell in cells]
-        self.filled = len(self.kinds) - self.kinds.count("empty")
-        self.width = max((i + 1 for i, kind in enumerate(self.kinds) if kind != "empty"), default=0)
-        self.is_comment = bool(self.cells and re.match(COMMENT, self.cells[0]))
+        self.cells, self.before, self.kinds = cells, before, kinds_of(cells, codes)
+        self.filled, self.width = len(cells) - self.kinds.count("empty"), len(cells)
+        while self.width and self.kinds[self.width - 1] == "empty":
+            self.width -= 1
+        self.is_comment = bool(cells and _COMMENT.match(cells[0]))
 
     def numerals(self) -> list[str]:
         return [cell for cell, kind in zip(self.cells, self.kinds, strict=True) if kind == "number"]
@@ -444,13 +448,13 @@ def find_summaries(columns: dict[str, Column], lines: np.ndarray, context: Conte
         return inputs is None or bool(re.fullmatch(f"(.+ )?{_TOTAL}", word)) or inputs.get(name) == ()
 
     numeric = (values for column in columns.values() if (values := _numeric_values(column)) is not None)
-    chances, last = dict[int, float](), len(lines) - 1
+    chances, last, every = dict[int, float](), len(lines) - 1, np.arange(len(lines))
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Of empty columns.
         searched = [*islice(numeric, _MAX_COLUMNS)] or [np.full(len(lines), np.nan)]
         search = _Search(searched, lambda row: label(row)[0])
         for step in (1, -1):  # Summaries below their rows, and then above them.
             for find in (search.subtotals, search.statistics):
-                found = find(np.delete(np.arange(len(lines)), [*chances])[::step])
+                found = find(np.delete(every, [*chances])[::step] if chances else every[::step])
                 chances |= {row: p for row, p in found.items() if p < (_DOUBTFUL if step == 1 else _CERTAIN)}
     word, name = label(last)
     if last and last not in chances and re.fullmatch(_TOTAL, word):  # Among values, it can be no data.
@@ -485,6 +489,8 @@ class _Search:
         self.sample = self.values(slice(None, None, 1 + self.length // _WINDOW))
         low, self.centre, high = np.nanpercentile(self.sample, [25, 50, 75], axis=0)
         self.width, self.totals = 2 * (high - low), list[int]()
+        finite = (each if (is_finite := np.isfinite(each)).all() else each[is_finite] for each in columns)
+        self.sums, self.counts = np.array([(each.sum(dtype=float), len(each)) for each in finite]).T
 
     def values(self, rows: int | slice | np.ndarray) -> np.ndarray:
         """The finite numbers of these rows. A matrix of all rows would be a copy of the table."""
@@ -495,12 +501,14 @@ class _Search:
     def chance(self, row: int, *expected: np.ndarray, tries: int, names: str = _TOTAL) -> float:
         """That a row of data would be as close to one of these in each column. It is 1 if this row is not."""
         cells = self.values(row)
-        is_round = [cells.round(digits) == cells for digits in range(12)]
-        unit = 10.0 ** -np.argmax([*is_round, ~np.isnan(cells)], 0)
+        is_round = np.rint(cells * _DIGITS) / _DIGITS == cells
+        unit = 10.0 ** -np.vstack([is_round, ~np.isnan(cells)]).argmax(0)
         miss = np.abs(cells - np.array(expected)).min(0)
         is_total = names == _TOTAL
         rounding = unit * np.where(is_total & (unit < 1), 1.5, 0.5)
         agrees = miss <= rounding + _TOLERANCE * np.abs(cells - self.centre)
+        if not agrees.any():
+            return 1
         reach = np.maximum(np.where(cells % 10, unit, np.where(cells % 100, 10, 100)) / 2, miss)
         usual = np.maximum((np.abs(self.sample - cells) <= reach).sum(0) - 1, 0) / len(self.sample)
         telling = ~np.isnan(miss) & ~(agrees & (usual >= 0.5))  # A constant column agrees with any mean.
@@ -520,30 +528,32 @@ class _Search:
 
     def subtotals(self, rows: np.ndarray) -> dict[int, float]:
         """Rows that are the sum of two or more rows, back to the last such row."""
-        found, start, at, carried = {}, 0, 0, 0.0
+        found, start, at, carried = {}, 0, 0, np.zeros(1)
         while at < len(rows):
-            window = self.values(rows[at : at + _WINDOW])
-            filled = ~np.isnan(window)
-            terms = np.where(filled, window, 0)
-            sums = carried + terms.cumsum(0)
-            before = sums - terms
-            near = (np.abs(window - before) < 5 * _TOLERANCE * np.abs(before)).sum(1)
-            first, at, carried = at, at + len(window), sums[-1]
-            for index in np.flatnonzero((near > 0) & (2 * near >= filled.sum(1))).tolist():
-                row, count = rows[first + index], first + index - start
-                mean = before[index] / max(count, 1)
-                if count > 1 and (p := self.chance(row, before[index], mean, tries=len(rows))) < _CERTAIN:
-                    found[row], start, at, carried = p, first + index + 1, first + index + 1, 0.0
+            window = rows[at : at + _WINDOW]
+            terms = np.array([column[window] for column in self.columns], float)
+            filled = np.isfinite(terms)
+            terms[~filled] = 0
+            sums = terms.cumsum(1)
+            sums += carried
+            # A total is half of the sum that includes it.
+            near = (np.abs(terms / sums - 0.5) < 1.3 * _TOLERANCE).sum(0, dtype=np.int8)
+            first, at, carried = at, at + len(window), sums[:, -1:]
+            for index in np.flatnonzero((near > 0) & (2 * near >= filled.sum(0, dtype=np.int8))).tolist():
+                row, count, before = window[index], first + index - start, sums[:, index] - terms[:, index]
+                mean = before / max(count, 1)
+                if count > 1 and (p := self.chance(row, before, mean, tries=len(rows))) < _CERTAIN:
+                    found[row], start, at, carried = p, first + index + 1, first + index + 1, np.zeros(1)
                     break
         self.totals += found
         return found
 
     def statistics(self, rows: np.ndarray) -> dict[int, float]:
         """The likeliest run of last rows that are statistics of the others, a sum or a mean among them."""
-        best, found, is_used = 1.0, {}, np.zeros(self.length, bool)
-        is_used[rows] = True
-        used = [(column, is_used & np.isfinite(column)) for column in self.columns]
-        total, filled = np.array([(np.sum(a, dtype=float, where=b), np.count_nonzero(b)) for a, b in used]).T
+        best, found, is_unused = 1.0, {}, np.ones(self.length, bool)
+        is_unused[rows] = False
+        unused = self.values(np.flatnonzero(is_unused))
+        total, filled = self.sums - np.nansum(unused, 0), self.counts - np.isfinite(unused).sum(0)
         for count in range(1, min(_MAX_SUMMARIES, len(rows) - 2) + 1):
             cells = self.values(rows[-count])
             total, filled = total - np.nan_to_num(cells), filled - ~np.isnan(cells)
