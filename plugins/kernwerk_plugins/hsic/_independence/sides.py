@@ -31,16 +31,25 @@ class Side(NamedTuple):
 def read_side(values: Any, name: str, has_kernel: bool) -> Side:
     """A given kernel gets all columns as they are."""
     values = values if isinstance(values, Tensor) else as_plain(values)
-    if has_kernel or not hasattr(values, "iloc"):
+    if has_kernel or not hasattr(values, "iloc") or _are_finite_floats(values):
         parts = [_numbers(values, name, has_kernel)]
     else:
         frame = values.to_frame() if values.ndim == 1 else values
         labels = [name] if values.ndim == 1 else [f"column {label!r} of {name}" for label in frame]
-        parts = [_column(frame.iloc[:, place], label) for place, label in enumerate(labels)]
+        parts = [_column(cells, label) for (_, cells), label in zip(frame.items(), labels, strict=True)]
     if len(parts) < 2:
         return parts[0] if parts else _numbers(values, name, has_kernel)
     amounts, codes = zip(*parts, strict=True)
     return Side(torch.cat([part.double() for part in amounts], 1), np.hstack(codes))
+
+
+def _are_finite_floats(frame: Any) -> bool:
+    """Such a frame is read at once, which is far quicker than column by column."""
+    return (
+        frame.ndim == 2
+        and all(each == "float64" for each in frame.dtypes)
+        and np.isfinite(frame.to_numpy()).all()
+    )
 
 
 def _column(cells: Any, name: str) -> Side:
