@@ -3,6 +3,9 @@
 #: What `kernwerk.fit` uses unless it is given a solver.
 DEFAULT_SOLVER = "gradient"
 
+#: What a stack of fits minimises in a warm start.
+WARM_START_LOSS = {"_name_": "mse"}
+
 #: The model, loss and solver of the baseline in a regression's report.
 RIDGE = {"model": "linear", "loss": "mse", "solver": {"_name_": "least_squares", "alpha": "auto"}}
 

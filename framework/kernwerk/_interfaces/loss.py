@@ -85,7 +85,7 @@ class Loss(nn.Module):
     def stack(cls, losses: Sequence[Self]) -> Callable[..., Tensor] | None:
         """Override to compute the losses of many fits at once, so that `fit_many` can stack them.
 
-        A subclass that overrides `forward` does not inherit this method.
+        A subclass that overrides `forward` or `fit` does not inherit this method.
 
         Args:
             losses: One for each of f fits, all with the same settings. The call is repeated whenever one is

@@ -9,7 +9,6 @@ from kernwerk._instantiate import TARGET, is_target, targets_in
 from kernwerk._registry.catalogue import PROJECT, Entry
 from kernwerk._registry.configs import NAME, OBJECT, join, objects_in
 from kernwerk._registry.discovery import installed, lookup
-from kernwerk._registry.hooks import settings
 from kernwerk_conf import TAKEN_NAMES
 
 # These change no result, and a run that ran out of memory must be able to resume with fewer workers.
@@ -106,9 +105,10 @@ def for_resuming(kind: str, stored: Any, given: Any) -> Any:
     """Apply each component's `resumed_settings` to an expanded config, for a resumed run."""
     if not (_is_registered(given) and isinstance(stored, Mapping) and stored.get(NAME) == given[NAME]):
         return given
-    cls = lookup(kind, given[NAME]).cls
+    entry = lookup(kind, given[NAME])
+    cls = entry.cls
     found = cls.resumed_settings(stored, dict(given)) if hasattr(cls, "resumed_settings") else dict(given)
-    for key, setting in settings(cls).items():
+    for key, setting in entry.settings.items():
         before, now = stored.get(key), found[key]
         if setting.kind and setting.many and before and now and len(before) == len(now):
             found[key] = [for_resuming(setting.kind, *pair) for pair in zip(before, now, strict=True)]

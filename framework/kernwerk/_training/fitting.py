@@ -141,7 +141,17 @@ def fit_many(
         >>> [round(float(line.predict([[1]])[0]), 1) for line in found]
         [2.0, 3.0]
     """
-    options, waiting, done = _one_device(trainer), list[_Begun](), list[Predictor | KernwerkError]()
+    options, done = _one_device(trainer), list[Predictor | KernwerkError]()
+    waiting: list[tuple[Mapping[str, Any], _Begun]] = []
+
+    def train_waiting() -> list[Predictor | KernwerkError]:
+        try:
+            return _train_together([begun for _, begun in waiting], options)
+        except KernwerkError as error:  # A step is shared, so only fits made singly tell whose error it is.
+            if len(waiting) == 1:
+                return [error]
+        return [next(fit_many([each], trainer=trainer, intervals=intervals)) for each, _ in waiting]
+
     for arguments in fits:
         alone: Predictor | KernwerkError | None
         try:
@@ -150,16 +160,16 @@ def fit_many(
         except KernwerkError as error:
             alone = error
         if alone is not None:
-            yield from (*done, *_train_together(waiting, options), alone)
+            yield from (*done, *train_waiting(), alone)
             done, waiting = [], []
             continue
         from kernwerk._training.stack import is_full
 
-        waiting.append(begun)
+        waiting.append((dict(arguments), begun))
         # Its results wait too: ranks that exchange them in rounds would else take turns to train.
-        if is_full([each.module for each in waiting]):
-            done, waiting = done + _train_together(waiting, options), []
-    yield from (*done, *_train_together(waiting, options))
+        if is_full([each.module for _, each in waiting]):
+            done, waiting = done + train_waiting(), []
+    yield from (*done, *train_waiting())
 
 
 def fit_prepared(

@@ -21,12 +21,15 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import SINGLE_PROCESS, Split
+from kernwerk._interfaces.loss import Loss
 from kernwerk._interfaces.model import Model
+from kernwerk._registry.components import build
 from kernwerk._training.callbacks import LOSS, BestModel, WarmStart
 from kernwerk._training.loop import KeepSigterm, TrainingResult, isolate_trainer, take_best_weights
 from kernwerk._training.module import SolverModule
 from kernwerk._training.options import TrainerOptions
 from kernwerk.lightning._data import BatchPlan
+from kernwerk_conf import WARM_START_LOSS
 
 # Beyond these, arithmetic outweighs the overhead that a stack saves.
 _MAX_BATCH_SIZE, _MAX_WEIGHTS = 256, 2**17
@@ -37,6 +40,8 @@ _ACTIVATIONS = (nn.ELU, nn.GELU, nn.LeakyReLU, nn.ReLU, nn.Sigmoid, nn.SiLU, nn.
 _COLUMNS = 16
 # Each fit's weights fill whole SIMD vectors, since torch rounds what is left over in another way.
 _ALIGNMENT = 64
+# Lightning's hooks take a fifth of a small stack's step, so each of its batches stands for so many.
+_STEPS_AT_ONCE = 50
 _SILENT = dict.fromkeys(
     ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
 )
@@ -87,8 +92,8 @@ def train_stacked(
                 max_epochs=1,
                 **cast(Any, _SILENT),
             )
-            # Lightning's batches are the numbers of the steps, since each fit has epochs of its own.
-            trainer.fit(_StackModule(stack), range(steps))
+            # Lightning's batches are the numbers of steps, since each fit has epochs of its own.
+            trainer.fit(_StackModule(stack), range(0, steps, _STEPS_AT_ONCE))
     return [cast(TrainingResult | KernwerkError, each.result) for each in members]
 
 
@@ -134,6 +139,7 @@ class _Member:
         self.batches = BatchPlan(
             module.problem.train, module.solver.batch_size, module.loss, module.problem.seed
         )
+        self._warm_start_loss: Loss = build("loss", WARM_START_LOSS)
         #: None until the fit has ended.
         self.result: TrainingResult | KernwerkError | None = None
         module.is_observed = False
@@ -156,9 +162,12 @@ class _Member:
         settings = [group[key] for key in self.optimizer.defaults if key not in ("lr", "weight_decay")]
         return repr((self.shapes(), layers, solver.batch_size, type(solver), type(self.optimizer), settings))
 
+    def loss(self) -> Loss:
+        return self._warm_start_loss if self.module.in_warm_start else self.module.loss
+
     def loss_key(self) -> str:
-        """Fits with the same key have one objective. It is empty in a warm start."""
-        return "" if self.module.in_warm_start else repr(self.module.metadata["config"]["loss"])
+        """Fits with the same key have one objective."""
+        return repr(WARM_START_LOSS if self.module.in_warm_start else self.module.metadata["config"]["loss"])
 
     def learning_rate(self, step: int) -> float:
         return float(self.scheduler.base_lrs[0]) * self.scheduler.lr_lambdas[0](step)
@@ -220,69 +229,73 @@ class _Batches:
 
 
 class _StackModule(LightningModule):
-    """Its one parameter has a row of weights for each fit that is still training."""
+    """It has a row of weights for each fit that is still training."""
 
     def __init__(self, members: Sequence[_Member]) -> None:
         super().__init__()
+        self.automatic_optimization = False
         self._members, self._batches = members, _Batches(members)
         self._layers, self._shapes = members[0].layers, members[0].shapes()
         self._sizes = [*map(math.prod, self._shapes)]
-        self._sizes[-1] += -sum(self._sizes) % _ALIGNMENT
         like = members[0].module.problem.train.inputs
-        self.weights = nn.Parameter(like.new_zeros(len(members), sum(self._sizes)))
-        for row, member in enumerate(members):
-            for own, stacked in self._pairs(row, member):
-                stacked.copy_(own)
-        # The fits differ in learning rate and weight decay, so `optimizer_step` applies those.
+        self._weights = like.new_zeros(len(members), _round_up(sum(self._sizes), _ALIGNMENT))
+        # The fits differ in learning rate and weight decay, so `_update` applies those.
         optimizer: Any = members[0].optimizer
         settings = {key: optimizer.param_groups[0][key] for key in optimizer.defaults}
-        self._optimizer = type(optimizer)([settings | {"params": self.weights, "lr": 1.0, "weight_decay": 0}])
+        self._direction = torch.empty_like(self._weights)
+        self._optimizer = type(optimizer)(
+            [settings | {"params": self._direction, "lr": 1, "weight_decay": 0}]
+        )
         #: For each row, its fit as an index into `_members`, and the sum of its objectives in this epoch.
         self._fits, self._totals = np.arange(len(members)), like.new_zeros(len(members), dtype=torch.float64)
         self._regroup()
+        for row, member in enumerate(self._active):
+            for own, stacked in self._pairs(row, member):
+                stacked.copy_(own)
 
     def configure_optimizers(self) -> Optimizer:
         return self._optimizer
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if len(inputs) == 1:  # BLAS has other routines for a single matrix, which round in another way.
-            return self._apply_layers(self.weights.repeat(2, 1), inputs.repeat(2, 1, 1))[:1]
-        return self._apply_layers(self.weights, inputs)
-
-    def _apply_layers(self, weights: Tensor, inputs: Tensor) -> Tensor:
-        parameters = iter(self._split(weights))
+        count, parameters = len(inputs), iter(self._leaves)
+        if count == 1:  # BLAS has other routines for a single matrix, which round in another way.
+            inputs, *doubled = (torch.cat([each, each]) for each in (inputs, *parameters))
+            parameters = iter(doubled)
         for layer in self._layers:
             if type(layer) is nn.Linear:
                 weight, bias = next(parameters), next(parameters)
                 inputs = torch.baddbmm(bias.unsqueeze(1), inputs, weight)
             else:
                 inputs = layer(inputs)
-        return inputs
+        return inputs[:1] if count == 1 else inputs
 
-    def training_step(self, step: int) -> Tensor:
-        batch = self._batches.draw(step, self._fits)
-        parts = (part.split_with_sizes(self._section_sizes) for part in (self(batch[1]), *batch))
-        objectives = torch.cat([loss(*own) for loss, *own in zip(self._losses, *parts, strict=True)])
-        self._totals += objectives.detach()
-        return objectives.sum()
+    def training_step(self, first: int) -> None:
+        for step in range(first, first + _STEPS_AT_ONCE):
+            batch = self._batches.draw(step, self._fits)
+            parts = (part.split_with_sizes(self._section_sizes) for part in (self.forward(batch[1]), *batch))
+            objectives = torch.cat([loss(*own) for loss, *own in zip(self._losses, *parts, strict=True)])
+            self._totals += objectives.detach()
+            self._update(step, torch.autograd.grad(objectives, self._leaves, torch.ones_like(objectives)))
+            self._end_epochs(step + 1)
+            if self.trainer.should_stop:
+                return
 
-    def optimizer_step(self, epoch: int, step: int, optimizer: Any, optimizer_closure: Any = None) -> None:
+    def _update(self, step: int, gradients: Sequence[Tensor]) -> None:
         """The optimiser steps from zero at a rate of 1. That gives a direction, which each fit scales."""
-        optimizer_closure()
-        weights, gradients = self.weights.detach(), cast(Tensor, self.weights.grad)
-        self._adjust(self._split(weights), self._split(gradients))
+        for view, gradient in zip(self._gradient_views, gradients, strict=True):
+            view.copy_(gradient)
+        self._adjust(self._views, self._gradient_views)
+        weights, direction = self._weights, self._direction.zero_()
         rates = weights.new_tensor([each.learning_rate(step) for each in self._active]).unsqueeze(1)
-        if isinstance(self._optimizer, AdamW):
-            before = weights * (1 - rates * self._decays)
-        else:
-            before = weights.clone()
-            gradients += weights * self._decays
-        weights.zero_()
-        optimizer.step()
-        weights.mul_(rates).add_(before)
+        if self._decays is not None and isinstance(self._optimizer, AdamW):
+            weights.mul_(1 - rates * self._decays)
+        elif self._decays is not None:
+            cast(Tensor, direction.grad).addcmul_(weights, self._decays)
+        self._optimizer.step()
+        weights.addcmul_(direction, rates)
 
-    def on_train_batch_end(self, outputs: Any, step: int, batch_idx: int) -> None:
-        steps, has_changed = step + 1, False
+    def _end_epochs(self, steps: int) -> None:
+        has_changed = False
         for row, member in enumerate(self._active):
             module = member.module
             if steps % module.plan.batches and steps < module.plan.steps:
@@ -290,13 +303,13 @@ class _StackModule(LightningModule):
             for own, stacked in self._pairs(row, member):
                 own.copy_(stacked)
             was_warm = module.in_warm_start
-            member.end_epoch(steps, self._totals[row].item() / (step % module.plan.batches + 1))
+            member.end_epoch(steps, self._totals[row].item() / ((steps - 1) % module.plan.batches + 1))
             self._totals[row] = 0
             if was_warm != module.in_warm_start:  # It goes on from its best weights.
                 for own, stacked in self._pairs(row, member):
                     stacked.copy_(own)
             has_changed |= was_warm != module.in_warm_start or member.result is not None
-        if all(each.result is not None for each in self._active):
+        if has_changed and all(each.result is not None for each in self._active):
             self.trainer.should_stop = True
         elif has_changed:
             self._regroup()
@@ -307,40 +320,30 @@ class _StackModule(LightningModule):
         rows = [row for row, each in enumerate(members) if each.result is None]
         rows.sort(key=lambda row: members[row].loss_key())
         self._active = [members[row] for row in rows]
-        self._fits, self._totals = self._fits[rows], self._totals[rows]
-        state = self._optimizer.state.pop(self.weights, {})
-        self.weights = nn.Parameter(self.weights.detach()[rows])
-        self._optimizer.param_groups[0]["params"] = [self.weights]
-        self._optimizer.state[self.weights] = {name: v[rows] if v.ndim else v for name, v in state.items()}
+        self._fits, self._totals, self._weights = self._fits[rows], self._totals[rows], self._weights[rows]
+        state = self._optimizer.state.pop(self._direction, {})
+        self._direction = torch.empty_like(self._weights)
+        self._direction.grad = torch.zeros_like(self._weights)
+        self._optimizer.param_groups[0]["params"] = [self._direction]
+        self._optimizer.state[self._direction] = {name: v[rows] if v.ndim else v for name, v in state.items()}
+        self._views, self._gradient_views = self._split(self._weights), self._split(self._direction.grad)
+        self._leaves = [view.detach().requires_grad_() for view in self._views]
 
-        sections = [[each.module for each in own] for _, own in groupby(self._active, _Member.loss_key)]
-        self._section_sizes, self._losses = [*map(len, sections)], [*map(_stack_objectives, sections)]
+        sections = [[each.loss() for each in own] for _, own in groupby(self._active, _Member.loss_key)]
+        self._section_sizes = [*map(len, sections)]
+        self._losses = [cast(Callable[..., Tensor], losses[0].stack(losses)) for losses in sections]
         solvers = [each.module.solver for each in self._active]
         self._adjust = cast(Callable[..., None], solvers[0].stack(solvers))
-        decays = [[each.optimizer.param_groups[0]["weight_decay"]] for each in self._active]
-        self._decays = self.weights.new_tensor(decays)
+        decays = [each.optimizer.param_groups[0]["weight_decay"] for each in self._active]
+        self._decays = self._weights.new_tensor(decays).unsqueeze(1) if any(decays) else None
 
     def _split(self, flat: Tensor) -> list[Tensor]:
         """Views of (fits, weights) values, as (fits, ...) for each parameter."""
-        *parts, last = flat.split_with_sizes(self._sizes, 1)
-        pairs = zip([*parts, last[:, : self._shapes[-1][0]]], self._shapes, strict=True)
-        return [part.view(-1, *shape) if len(shape) > 1 else part for part, shape in pairs]
+        parts = flat[:, : sum(self._sizes)].split_with_sizes(self._sizes, 1)
+        return [part.unflatten(1, shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
     def _pairs(self, row: int, member: _Member) -> Iterator[tuple[Tensor, Tensor]]:
         """Each parameter of a fit's own model, and its place in the stack."""
-        places = self._split(self.weights.detach()[row : row + 1])
-        for parameter, place in zip(member.module.model.parameters(), places, strict=True):
+        for parameter, view in zip(member.module.model.parameters(), self._views, strict=True):
             own = parameter.detach().t()
-            yield own, place[0, : len(own)]
-
-
-def _stack_objectives(modules: Sequence[SolverModule]) -> Callable[..., Tensor]:
-    if modules[0].in_warm_start:
-        return _squared_errors
-    return cast(Callable[..., Tensor], modules[0].loss.stack([each.loss for each in modules]))
-
-
-def _squared_errors(
-    prediction: Tensor, target: Tensor, inputs: Tensor, groups: Tensor, mask: Tensor
-) -> Tensor:
-    return ((prediction - target).square().mean(2) * mask).sum(1) / mask.sum(1)
+            yield own, view[row, : len(own)]

@@ -198,10 +198,12 @@ def test_a_subclass_that_changes_the_behaviour_does_not_inherit_a_stack():
         np.testing.assert_array_equal(scores(together), scores(fit(**alone, trainer={"max_steps": 9})))
 
 
-def test_group_dro_refuses_negative_groups_in_a_stack_too():
+def test_an_error_in_a_shared_step_is_given_for_the_fit_that_caused_it():
     data = table(60)
     data.train.groups.sub_(1)
-    jobs = [job(data, "linear", "group_dro", seed, warm_start=0) for seed in range(2)]
-    for call in (lambda: fit(**jobs[0]), lambda: [*fit_many(jobs)]):
-        with pytest.raises(KernwerkError, match="Number the groups from 0"):
-            call()
+    bad, good = (job(each, "linear", "group_dro", warm_start=0) for each in (data, table(70)))
+    with pytest.raises(KernwerkError, match="Number the groups from 0") as alone:
+        fit(**bad)
+    error, other = fit_many([bad, good], trainer={"max_steps": 5})
+    assert str(error) == str(alone.value)
+    np.testing.assert_array_equal(scores(other), scores(*fit_many([good], trainer={"max_steps": 5})))
