@@ -110,6 +110,45 @@ def test_the_default_matrix_kernel_with_weights_is_the_same_on_two_gpus():
     pd.testing.assert_frame_equal(*found, rtol=1e-3, atol=1e-4)
 
 
+SMALL = f"{TABLE} data.target=y model.width=8"
+
+
+def trains_on_the_gpu(command, steps=2):
+    kernwerk(f"{command} trainer.max_steps={steps} out=run")
+    return torch.load("run/model.ckpt")["training"]["cuda_random"] is not None
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("command", "line", "is_on_gpu"),
+    [
+        # 32 rows × 121 weights, and 32² × 5 for HSIC.
+        (SMALL, "Training on the CPU, as a step has only 8,992 multiply-adds.", False),
+        (f"{TABLE} data.target=y model.width=600", "Training on the GPU.", True),
+        ("model=cnn model.width=2", "Training on the GPU.", True),
+        (f"{SMALL} trainer.accelerator=gpu", None, True),
+        (f"{SMALL} trainer.devices=[0]", None, True),
+    ],
+)
+def test_auto_keeps_only_small_steps_on_the_cpu_and_says_so(command, line, is_on_gpu, capsys):
+    assert trains_on_the_gpu(command) == is_on_gpu
+    said = [each for each in capsys.readouterr().out.splitlines() if each.startswith("Training on")]
+    assert [each[: len(line or "")] for each in said] == ([line] if line else [])
+
+
+@needs_gpu
+@pytest.mark.parametrize("first", ["auto", "gpu"])
+def test_a_resumed_run_stays_on_its_device(first):
+    began_on_gpu = trains_on_the_gpu(f"{SMALL} trainer.accelerator={first}")
+    assert trains_on_the_gpu(f"{SMALL} resume=true", 4) == began_on_gpu == (first == "gpu")
+
+
+@needs_gpu
+def test_compare_stays_on_the_cpu_and_says_so(capsys):
+    kernwerk(f"compare {SMALL} trainer.devices=1 trainer.max_steps=1 baselines=[] losses=[] seeds=1")
+    assert capsys.readouterr().out.count("on the CPU") == 1
+
+
 def test_stacked_fits():
     x, y = sample(120)
     data = Data(Shape((4,), ("y",)), Split(x, y, torch.arange(120) % 3))

@@ -85,10 +85,16 @@ class Evaluation:
 
 def evaluate(fitted: Fitted, data: PreparedData, metrics: Metrics, run: Run) -> Evaluation:
     """Predict each split, and measure the predictions beside a baseline's."""
-    splits = {
-        name: _predict(fitted.predictor, name, rows, run.ranks, _known_by_name(rows, data.given))
-        for name, rows in data.splits.items()
-    }
+    pipeline, splits = pipeline_of(fitted.predictor), {}
+    for name, split in data.splits.items():
+        if name == "train" and fitted.train_outputs is not None:
+            scores = pipeline.outputs_to_scores(fitted.train_outputs)
+            targets = split.targets.cpu() if data.shape.classification else split.targets.cpu().double()
+            splits[name] = Evaluated(targets, pipeline.scores_to_logits(scores))
+        else:
+            splits[name] = _predict(
+                fitted.predictor, name, split, run.ranks, _known_by_name(split, data.given)
+            )
     for name, fit_without in fitted.tests.items():  # Test rows that the stored model has trained on.
         test = fit_without()
         if test:
@@ -101,7 +107,7 @@ def evaluate(fitted: Fitted, data: PreparedData, metrics: Metrics, run: Run) -> 
     }
     if fitted.held_out:
         rows, scores = fitted.held_out
-        folds = Evaluated(rows.targets, pipeline_of(fitted.predictor).scores_to_logits(scores), rows.blocks)
+        folds = Evaluated(rows.targets, pipeline.scores_to_logits(scores), rows.blocks)
         measured["folds"] = measure(folds, splits["train"], data.shape, metrics)
     return Evaluation(splits, measured, baseline, [*metrics])
 

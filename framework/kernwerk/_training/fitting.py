@@ -39,7 +39,7 @@ from kernwerk._storage.checkpoint import FORMAT_VERSION
 from kernwerk._storage.upgrade import FORMAT_3
 from kernwerk._tables.encoding import encoding_to_dict
 from kernwerk._training.calibrating import calibrate_classifier, calibrate_regression
-from kernwerk._training.options import TrainerOptions, bounded_parameters, check_compatible
+from kernwerk._training.options import TrainerOptions, bounded_parameters, check_compatible, choose_device
 from kernwerk._training.preparation import PreparedData, latest_rows, prepare
 from kernwerk._training.refitting import Extras, Fitted, Refitter
 from kernwerk.utils import warn
@@ -111,7 +111,7 @@ def fit(
     with _begin_from_arguments(
         options, trainer, intervals, data, model, loss, solver, seed, metrics
     ) as begun:
-        return _train_alone(begun, options)
+        return _train_alone(begun)
 
 
 def fit_many(
@@ -146,7 +146,7 @@ def fit_many(
 
     def train_waiting() -> list[Predictor | KernwerkError]:
         try:
-            return _train_together([begun for _, begun in waiting], options)
+            return _train_together([begun for _, begun in waiting])
         except KernwerkError as error:  # A step is shared, so only fits made singly tell whose error it is.
             if len(waiting) == 1:
                 return [error]
@@ -156,7 +156,7 @@ def fit_many(
         alone: Predictor | KernwerkError | None
         try:
             with _begin_from_arguments(options, trainer, intervals, **arguments) as begun:
-                alone = None if _can_stack(begun, options) else _train_alone(begun, options)
+                alone = None if _can_stack(begun) else _train_alone(begun)
         except KernwerkError as error:
             alone = error
         if alone is not None:
@@ -185,7 +185,7 @@ def fit_prepared(
     begun = _begin(data, components, options, run, resume_from, extras)
     from kernwerk._training.loop import train
 
-    return _complete(begun, train(begun.module, options, run, file, resume_from), options)
+    return _complete(begun, train(begun.module, begun.options, run, file, resume_from))
 
 
 @dataclass(frozen=True)
@@ -196,6 +196,8 @@ class _Begun:
     data: PreparedData
     #: Standardised, and without any trend.
     samples: Samples
+    #: With the device that was chosen for this fit.
+    options: TrainerOptions
     run: Run
     extras: Extras
     #: There is one only if rows depend on each other.
@@ -210,13 +212,16 @@ def _begin(
     resume_from: dict[str, Any] | None,
     extras: Extras,
 ) -> _Begun:
-    """Build the model, standardise the samples that it trains on, and start the solver."""
-    device = options.devices.local
+    """Build the model, choose its device, standardise the samples that it trains on, and start the solver."""
     loss = components.loss.double() if data.dtype == torch.float64 else components.loss
-    refitter = _make_refitter(data, components, options, run) if extras else None
-    seed_torch(run.seed, device)
+    untrained = _copy_for_refits(data, components) if extras else None
+    seed_torch(run.seed, options.devices.local)
     model = _build_model(components.factory, data, is_resumed=resume_from is not None)
-    samples, validation, trend_state = _training_samples(data, model, device, run.ranks)
+    options = choose_device(options, model, loss, components.solver, data.splits["train"], resume_from)
+    refitter = None
+    if untrained is not None:
+        refitter = Refitter(data, partial(_refit, untrained, options, run), run.seed, run.ranks)
+    samples, validation, trend_state = _training_samples(data, model, options.devices.local, run.ranks)
 
     # Lightning takes seconds to import, so all checks come first.
     from kernwerk._training.loop import make_module
@@ -235,12 +240,12 @@ def _begin(
         resume_from=resume_from,
         continuous_groups=data.given.continuous_groups,
     )
-    return _Begun(module, data, samples, run, extras, refitter)
+    return _Begun(module, data, samples, options, run, extras, refitter)
 
 
-def _complete(begun: _Begun, trained: TrainingResult, options: TrainerOptions) -> Fitted:
+def _complete(begun: _Begun, trained: TrainingResult) -> Fitted:
     data, samples, run, extras, refitter = begun.data, begun.samples, begun.run, begun.extras, begun.refitter
-    solver, metadata, device = begun.module.solver, begun.module.metadata, options.devices.local
+    solver, metadata, device = begun.module.solver, begun.module.metadata, begun.options.devices.local
 
     # 1. Fit the offset. With it, `content` is a checkpoint that predicts.
     outputs = samples.map_inputs(partial(outputs_of, trained.model), run.ranks)
@@ -268,7 +273,8 @@ def _complete(begun: _Begun, trained: TrainingResult, options: TrainerOptions) -
         content |= calibrate_regression(pipeline, data, solver, trained.in_memory, held_out, run.ranks)
 
     # 3. Rows that depend on each other also get a test on the latest, and a second model for known subjects.
-    fitted = Fitted(make_predictor(), content, held_out, {})
+    is_reusable = not isinstance(samples, Split) and outputs.isfinite().all()
+    fitted = Fitted(make_predictor(), content, held_out, {}, outputs.cpu() if is_reusable else None)
     if refitter and latest_rows(data.given):
         fitted.tests["source"] = refitter.before_latest_rows
     if refitter and extras == Extras.ALL and not solver.has_own_folds:
@@ -315,34 +321,34 @@ def _begin_from_arguments(
         yield _begin(prepared, components, options, run, None, Extras.ALL if intervals else Extras.NONE)
 
 
-def _train_alone(begun: _Begun, options: TrainerOptions) -> Predictor:
+def _train_alone(begun: _Begun) -> Predictor:
     from kernwerk._training.loop import train
 
-    return _on_cpu(_complete(begun, train(begun.module, options, begun.run), options).predictor)
+    return _on_cpu(_complete(begun, train(begun.module, begun.options, begun.run)).predictor)
 
 
-def _can_stack(begun: _Begun, options: TrainerOptions) -> bool:
+def _can_stack(begun: _Begun) -> bool:
     from kernwerk._training.stack import can_stack
 
     # Several fits may have been given one object, and other data may be closed before the stack trains.
     in_memory = all(isinstance(split, Split) for split in begun.data.splits.values())
     has_objects = any(objects_in(begun.run.config)) or begun.module.metrics
-    return in_memory and not has_objects and can_stack(begun.module, options)
+    return in_memory and not has_objects and can_stack(begun.module, begun.options)
 
 
-def _train_together(fits: list[_Begun], options: TrainerOptions) -> list[Predictor | KernwerkError]:
+def _train_together(fits: list[_Begun]) -> list[Predictor | KernwerkError]:
     if not fits:
         return []
     from kernwerk._training.stack import train_stacked
 
     def complete(begun: _Begun, trained: TrainingResult) -> Predictor | KernwerkError:
         try:
-            with seeded(begun.run.seed, options.devices.local):
-                return _on_cpu(_complete(begun, trained, options).predictor)
+            with seeded(begun.run.seed, begun.options.devices.local):
+                return _on_cpu(_complete(begun, trained).predictor)
         except KernwerkError as error:
             return error
 
-    results = zip(fits, train_stacked([each.module for each in fits], options), strict=True)
+    results = zip(fits, train_stacked([each.module for each in fits]), strict=True)
     return [found if isinstance(found, KernwerkError) else complete(each, found) for each, found in results]
 
 
@@ -407,14 +413,12 @@ def _on_cpu(predictor: Predictor) -> Predictor:
     return predictor
 
 
-def _make_refitter(
-    data: PreparedData, components: Components, options: TrainerOptions, run: Run
-) -> Refitter | None:
-    """For dependent rows in memory. It copies the components before they are trained."""
+def _copy_for_refits(data: PreparedData, components: Components) -> Components | None:
+    """Dependent rows in memory get further fits, which need the components as they are before training."""
     if data.dependence is None or not all(isinstance(split, Split) for split in data.splits.values()):
         return None
     try:
-        return Refitter(data, partial(_refit, deepcopy(components), options, run), run.seed, run.ranks)
+        return deepcopy(components)
     except (RuntimeError, TypeError):
         warn(
             "The model or the loss cannot be copied, so there is no second fit for known rows, and the "

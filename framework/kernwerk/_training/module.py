@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.overrides import TorchFunctionMode
@@ -26,7 +27,7 @@ from kernwerk._data.scaling import Scaler
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import SINGLE_PROCESS, Split
-from kernwerk._interfaces.loss import align
+from kernwerk._interfaces.loss import Loss, align
 from kernwerk._interfaces.model import Model, evaluating, outputs_of, restore
 from kernwerk._interfaces.solver import Problem, Solver, Step
 from kernwerk._registry.metrics import Metrics
@@ -118,7 +119,9 @@ class SolverModule(KernwerkModule):
         if resume_from is not None:
             self._resume(resume_from)
         elif self.automatic_optimization:
-            if not self.in_warm_start:
+            # The pass is spared if the loss has no use for it, and no lazy layer waits for its first inputs.
+            is_needed = type(self.loss).fit is not Loss.fit or any(map(is_lazy, self.model.parameters()))
+            if is_needed and not self.in_warm_start:
                 with torch.no_grad(), evaluating(self.model):
                     self.problem.fit_loss(*self._subsample_outputs())
             broadcast_state(self, self._ranks)

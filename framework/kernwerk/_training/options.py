@@ -1,10 +1,13 @@
-"""What is settled and checked before Lightning is imported: trainer keys, components, length and memory."""
+"""What is settled and checked before Lightning is imported: keys, components, device, length and memory."""
 
+import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import cache, partial
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -14,6 +17,7 @@ from torch import Tensor, nn, optim
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
+from kernwerk._data.lazy import Samples
 from kernwerk._distributed.devices import Devices
 from kernwerk._distributed.memory import free_memory, local_ranks
 from kernwerk._errors import KernwerkError
@@ -47,6 +51,12 @@ _WITHOUT_EFFECT: dict[str, tuple[Any, str]] = {
 _CPU = torch.device("cpu")
 # The weights, and their gradients or the copy of the best ones. Hardly any training takes less.
 _LEAST_COPIES = 2
+# Asking for the free memory takes longer than building a model of this size.
+_BYTES_THAT_FIT = 2**16
+# The multiply-adds of a forward pass. With the backward pass, a CPU core takes about a millisecond for so
+# many, as long as a GPU takes to launch the hundred or so operations of any step.
+_MAX_CPU_WORK = 10**7
+_TO_INSIST = "trainer.accelerator=gpu takes the GPU."
 
 _BatchLimit = NonNegativeInt | Annotated[float, Field(ge=0, le=1)]
 _Duration = Annotated[str, Field(strict=True)] | Mapping[str, Any] | timedelta
@@ -85,6 +95,8 @@ class TrainerOptions:
     sync_batchnorm: bool
     #: Lightning's other arguments, without those that are null.
     keys: dict[str, Any]
+    #: `devices` is a GPU that no key has asked for, so `choose_device` may still take the CPU.
+    is_device_open: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -94,7 +106,8 @@ class TrainerOptions:
             key: v.tolist() if isinstance(v, np.generic | np.ndarray | Tensor) else v
             for key, v in given.items()
         }
-        devices = Devices.parse({key: keys.pop(key) for key in _DEVICE_KEYS & keys.keys()})
+        asked = {key: keys.pop(key) for key in _DEVICE_KEYS & keys.keys()}
+        devices = Devices.parse(asked)
         # Null is a setting of its own for this key: count batches across epochs.
         keys = {key: v for key, v in keys.items() if v is not None or key == "check_val_every_n_epoch"}
         for key in keys.keys() & _WITHOUT_EFFECT.keys():
@@ -111,7 +124,14 @@ class TrainerOptions:
         precision = _lightning_precision(keys.pop("precision"), devices)
         arguments = _compile_arguments(keys.pop("compile", False))
         sync_batchnorm = keys.pop("sync_batchnorm", True)
-        return cls(devices, precision, arguments, sync_batchnorm, keys)
+        is_open = (
+            devices.kind == "cuda"
+            and all(value in ("auto", 1) for value in asked.values())
+            and devices.processes == 1
+            and precision.endswith("true")
+            and arguments is None
+        )
+        return cls(devices, precision, arguments, sync_batchnorm, keys, is_open)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -129,6 +149,43 @@ def _compile_arguments(given: bool | Mapping[str, Any]) -> dict[str, Any] | None
     if isinstance(given, Mapping):
         return dict(given)
     return {} if given else None
+
+
+def choose_device(
+    options: TrainerOptions,
+    model: Model,
+    loss: Loss,
+    solver: Solver,
+    samples: Samples,
+    resume_from: dict[str, Any] | None,
+) -> TrainerOptions:
+    """Settle accelerator=auto: steps that are too small to gain from the GPU stay on the CPU."""
+    if not options.is_device_open:
+        return options
+    work, say = _work_of_step(model, loss, solver, samples), logging.getLogger("kernwerk").info
+    was_on_gpu = resume_from is not None and resume_from["training"].get("cuda_random") is not None
+    is_on_gpu = any(each.is_cuda for each in (*model.parameters(), samples._resident().inputs))
+    if was_on_gpu or is_on_gpu or work > _MAX_CPU_WORK:
+        say("Training on the GPU.")
+        return replace(options, is_device_open=False)
+    say(f"Training on the CPU, as a step has only {work:,} multiply-adds. {_TO_INSIST}")
+    return replace(options, devices=Devices(), is_device_open=False)
+
+
+def _work_of_step(model: Model, loss: Loss, solver: Solver, samples: Samples) -> float:
+    """The multiply-adds of the model and the loss on a batch, or infinity if the weights do not tell them."""
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    tensors, matrices = [*model.parameters(), *model.buffers()], {id(layer.weight) for layer in layers}
+    if not layers or any(
+        is_lazy(each) or not each.numel() or (each.ndim > 1 and id(each) not in matrices) for each in tensors
+    ):
+        return math.inf
+    (adapted := copy(solver)).adapt_to_size(len(samples), model, loss)
+    size = adapted.batch_size and (samples._sampler.batch_size if samples._sampler else adapted.batch_size)
+    rows, shape = min(size or len(samples), len(samples)), model.shape
+    # A first layer that is narrower than a sample is applied to each of its parts, such as tokens or patches.
+    of_model = math.ceil(shape.n_features / layers[0].in_features) * sum(each.numel() for each in tensors)
+    return rows * (of_model + loss.spans_batch * rows * (shape.n_features + shape.n_outputs))
 
 
 def check_compatible(model: type[Model], loss: Loss, solver: Solver) -> None:
@@ -181,14 +238,15 @@ def apply_limit(batches: int, limit: int | float) -> int:
 @contextmanager
 def bounded_parameters() -> Iterator[None]:
     """Stop a model's constructor at the layer that is too much, before that layer is filled with values."""
-    free, seen, total = free_memory(_CPU, local_ranks()), set[int](), 0
+    free, seen, total = cache(partial(free_memory, _CPU, local_ranks())), set[int](), 0
 
     def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         nonlocal total
         if not is_lazy(parameter) and parameter.is_cpu and id(parameter) not in seen:  # Or it is tied.
             seen.add(id(parameter))
             total += parameter.nbytes
-            _require(_LEAST_COPIES * total, free, _CPU)
+            if total > _BYTES_THAT_FIT:
+                _require(_LEAST_COPIES * total, free(), _CPU)
 
     with register_module_parameter_registration_hook(count):
         yield

@@ -59,6 +59,8 @@ class Fitted(NamedTuple):
     #: By the split's name: test rows that the model has trained on, and a fit without them. Such a fit may
     #: be made only when it is called for, and may fail.
     tests: dict[str, Callable[[], Test | None]]
+    #: The model's outputs for training samples that are read on demand, to spare another pass over them.
+    train_outputs: Tensor | None
 
 
 class Extras(IntEnum):

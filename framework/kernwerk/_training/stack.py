@@ -73,15 +73,13 @@ def is_full(modules: Sequence[SolverModule]) -> bool:
     return len(modules) >= _MAX_FITS or sum(numbers) >= _MAX_NUMBERS
 
 
-def train_stacked(
-    modules: Sequence[SolverModule], options: TrainerOptions
-) -> list[TrainingResult | KernwerkError]:
-    """Train modules that `can_stack`. Those with one network, batch size and optimiser share a Trainer."""
-    members, stacks, device = [*map(_Member, modules)], defaultdict(list), options.devices.local
+def train_stacked(modules: Sequence[SolverModule]) -> list[TrainingResult | KernwerkError]:
+    """Train modules that `can_stack`. Those on one device and with one `stack_key` share a Trainer."""
+    members, stacks = [*map(_Member, modules)], defaultdict(list)
     for member in members:
         if member.result is None:
-            stacks[member.stack_key()].append(member)
-    for stack in stacks.values():
+            stacks[member.module.problem.train.inputs.device, member.stack_key()].append(member)
+    for (device, _), stack in stacks.items():
         steps = max(each.module.plan.steps for each in stack)
         with isolate_trainer(SINGLE_PROCESS):
             trainer = Trainer(
