@@ -51,7 +51,7 @@ from kernwerk_plugins.matrix_kernel._targets import CurveBasis
 # Of the mean weight. Where a row cannot be left out, this stands for a weight of 0.
 _LEAST_WEIGHT = 1e-12
 # What a fit with one λ keeps, in case it is asked for intervals or probabilities.
-_KEPT_ROWS = 4000
+KEPT_ROWS = 4000
 _MEDIAN_ROWS = 100_000
 # Fewer rows are predicted on the CPU, since copying the model to a GPU takes hundreds of syncs.
 _GPU_PREDICTIONS = 256
@@ -245,7 +245,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
     def _calibrate(self, model: FittedModel, learner: Learner, data: TrainingData) -> None:
         if learner.held_out is not None:
             model.held_out, model.postponed = _collect_held_out(learner, data), None
-            if data.labels is not None or len(data.y) > _KEPT_ROWS:
+            if data.labels is not None or len(data.y) > KEPT_ROWS:
                 model.calibration, model.held_out = self._make_calibration(model.held_out), None
         elif not self._precomputed:
             model.postponed = _postpone_calibration(learner.settings, data, model.lam)
@@ -394,9 +394,9 @@ def _postpone_calibration(
 ) -> tuple[FitSettings, TrainingData] | None:
     """What a later cross-validation needs. Folds that do not work are no fault of this fit."""
     settings = replace(settings, lam=[lam, lam])  # A list is cross-validated.
-    if len(data.y) > _KEPT_ROWS:
+    if len(data.y) > KEPT_ROWS:
         try:
-            settings.cv, data = drop_rows(settings.cv, data, permutation(len(data.y)) >= _KEPT_ROWS)
+            settings.cv, data = drop_rows(settings.cv, data, permutation(len(data.y)) >= KEPT_ROWS)
         except ValueError:
             return None
     return settings, data

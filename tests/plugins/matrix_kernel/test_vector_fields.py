@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.linalg import null_space
+from scipy.optimize import minimize, minimize_scalar
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.model_selection import GridSearchCV, GroupKFold, PredefinedSplit, TimeSeriesSplit
@@ -167,6 +169,29 @@ def test_the_mix_is_recovered(share, kind):
     np.testing.assert_allclose(sum(found.values()), model.predict(NEW))
 
 
+def test_a_small_field_gets_the_likeliest_weights_and_bandwidths():
+    x, y = observed(mixed, 40)
+    weights = np.random.default_rng(1).uniform(0.2, 5, 40)
+    contrasts = null_space(np.tile(np.eye(2), 40)).T
+    values = contrasts @ y.ravel()
+
+    def deviance(logs):
+        gram = helmholtz_gram(x, x, weights=np.exp(logs[:2]), bandwidths=np.exp(logs[2:]))
+        covariance = contrasts @ (gram + np.diag(1 / weights.repeat(2))) @ contrasts.T
+        return 78 * np.log(values @ np.linalg.solve(covariance, values)) + np.linalg.slogdet(covariance)[1]
+
+    model = VectorFieldRegressor("helmholtz").fit(x, y, sample_weight=weights)
+    logs, signal = np.log([*model.kernel_weights_, *model.bandwidths_]), np.array([1, 1, 0, 0])
+    found = minimize_scalar(lambda size: deviance(logs + size * signal), bounds=(0, 10))
+    assert found.fun < minimize(deviance, logs + found.x * signal).fun + 0.3
+
+
+def test_eddies_far_smaller_than_the_region_are_not_taken_for_noise():
+    x, y = observed(lambda x: eddies(5 * x), 200)
+    expected = eddies(5 * NEW)
+    assert error(VectorFieldRegressor().fit(x, y).predict(NEW), expected) < expected.var() / 4
+
+
 def test_units_do_not_matter():
     x, y = observed(eddies, 50)
     plain = VectorFieldRegressor("divergence_free").fit(x, y)
@@ -262,6 +287,7 @@ def faulty(**methods):
         ({}, {"y": np.zeros((19, 2))}, "y has 19"),
         ({}, {"y": np.full((20, 2), np.nan)}, "y holds NaN"),
         ({}, {"X": np.full((20, 2), np.inf)}, "X holds NaN or infinity"),
+        ({"cv": 2}, {"X": 1e200 * NEW[:20]}, "overflow"),
         ({}, {"X": np.zeros((1, 2)), "y": np.zeros((1, 2))}, "1 sample"),
         ({}, {"sample_weight": -np.ones(20)}, "not be negative"),
         ({}, {"sample_weight": np.ones(3)}, "the 20 rows"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from torch import Tensor
 
 from kernwerk import IntervalCalibration, KernwerkError, Scaler, Split, check_device
-from kernwerk_plugins.matrix_kernel._base import NotConverged, PredictiveDistribution
+from kernwerk_plugins.matrix_kernel._base import KEPT_ROWS, NotConverged, PredictiveDistribution
 from kernwerk_plugins.matrix_kernel._fields.kernels import KernelField, Kind
 from kernwerk_plugins.matrix_kernel._fields.learner import (
     FieldSettings,
@@ -40,8 +41,9 @@ class VectorFieldRegressor(
 
     For sample weights w and K = Σ ηⱼKⱼ(x/σⱼ, z/σⱼ), it minimises Σ wᵢ|f(xᵢ) + b − yᵢ|² / Σ wᵢ + λ|f|² over f
     and the constant b. Each Kⱼ is scaled to a mean diagonal of 1. The weights η, the bandwidths σ and λ are
-    those with the least held-out error. Column i of y is the component along column i of X. No column is
-    standardised, so give all of X in one unit, and all of y in one unit.
+    those with the least held-out error; but on up to 600 independent values, η and σ are the likeliest.
+    Column i of y is the component along column i of X. No column is standardised, so give all of X in one
+    unit, and all of y in one unit.
 
     Args:
         kind: "curl_free", "divergence_free", their sum "helmholtz", or "auto" for the best of the three.
@@ -124,10 +126,11 @@ class VectorFieldRegressor(
         return x, y, x.new_ones(len(x)) if weights is None else weights
 
     def _calibrate(self, x: Tensor, y: Tensor, groups: Any, used: Tensor, summary: FieldSummary) -> None:
-        """`used` has the rows with a positive weight."""
+        """`used` has the rows with a positive weight. A small fit waits until it is asked for intervals."""
         self._scaler = Scaler(x[used].mean(0), x.new_tensor(measure_spread(x[used])))
         positions = self._scaler.apply(x, torch.float64)
-        self._calibration = IntervalCalibration.of(
+        self._calibration: IntervalCalibration | partial[IntervalCalibration] = partial(
+            IntervalCalibration.of,
             summary.residuals,
             positions[summary.rows],
             positions[used],
@@ -135,6 +138,13 @@ class VectorFieldRegressor(
             predictions=y[summary.rows] - summary.residuals,
             training_targets=y,
         )
+        if len(x) > KEPT_ROWS:
+            self._get_calibration()
+
+    def _get_calibration(self) -> IntervalCalibration:
+        if isinstance(self._calibration, partial):
+            self._calibration = self._calibration()
+        return self._calibration
 
     def _store(self, field: KernelField, summary: FieldSummary) -> None:
         self._field = field
@@ -174,7 +184,7 @@ class VectorFieldRegressor(
     def _query_calibration(self, X: Any, method: Callable[..., Tensor], *arguments: Any) -> np.ndarray:
         predictions = torch.from_numpy(self.predict(X))
         positions = self._scaler.apply(self._check_positions(X, fitting=False), torch.float64)
-        return method(self._calibration, predictions, positions, *arguments).numpy()
+        return method(self._get_calibration(), predictions, positions, *arguments).numpy()
 
     def _check_positions(self, X: Any, fitting: bool) -> Tensor:
         X = order_columns(self, "X", X)

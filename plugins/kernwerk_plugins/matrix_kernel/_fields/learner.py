@@ -11,9 +11,10 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from kernwerk import KernwerkWarning, Ranks
+from kernwerk import KernwerkError, KernwerkWarning, Ranks
 from kernwerk.utils import Positive, as_list, warn
 from kernwerk_plugins.matrix_kernel._fields.kernels import KernelField, MatrixValuedKernel, Mixture
+from kernwerk_plugins.matrix_kernel._fields.likelihood import LikelihoodSearch
 from kernwerk_plugins.matrix_kernel._fields.routes import (
     FieldSamples,
     HeldOutFit,
@@ -32,6 +33,8 @@ _LAMS = [10 ** (power / 4) for power in range(8, -49, -1)]
 # The float64 copies of a factor, and of a matrix of moments, that are alive at once.
 _FACTOR_COPIES, _MOMENT_COPIES = 4, 6
 
+# Up to so many values, whole Gram matrices make the likelihood quicker to climb than the held-out error.
+_MAX_LIKELIHOOD_VALUES = 600
 # The search sees this many values, through this many features for each kernel. Both bound its time.
 _SEARCH_VALUES, _SEARCH_RANK = 3000, 384
 # The range of the bandwidths, as multiples of the samples' spread, and where the halving starts.
@@ -85,8 +88,13 @@ def fit_field(
     for kernel, unit in zip(field.named_kernels.values(), units, strict=True):
         kernel.fit(data.x / unit)
     ridges = len(data) * data.x.new_tensor(lams)
-    search = MixtureSearch(field.named_kernels, data, ridges, _choose_rank(settings.rank, data, allowed))
-    chosen = search.run(field.given_weights, field.given_bandwidths, field.selects)
+    rank = _choose_rank(settings.rank, data, allowed)
+    weights, bandwidths = field.given_weights, field.given_bandwidths
+    is_free = bandwidths is None and (weights is None or np.count_nonzero(weights) == 1) and lams is _LAMS
+    # Folds may stand for rows that depend on each other, whose shared noise would pass for signal.
+    if is_free and not len(data.test) and data.y.numel() <= min(rank, _MAX_LIKELIHOOD_VALUES):
+        weights, bandwidths = _maximise_likelihood(field, data)
+    chosen = MixtureSearch(field.named_kernels, data, ridges, rank).run(weights, bandwidths, field.selects)
     fit, lam, converged = chosen.fit, lams[chosen.fit.best], True
 
     field.centres, field.coefficients, field.intercept = fit.landmarks, fit.coefficients, fit.intercept
@@ -139,10 +147,25 @@ def _choose_rank(given: int | None, data: FieldSamples, allowed: float) -> int:
 
 def measure_spread(x: Tensor) -> float:
     """The root mean square distance from the centre: one length for all axes."""
-    return x.var(0, correction=0).sum().sqrt().item() or 1.0
+    spread = x.var(0, correction=0).sum().sqrt().item()
+    if not math.isfinite(spread):
+        raise KernwerkError(
+            "The squared distances between the positions overflow. Check X for extreme values."
+        )
+    return spread or 1.0
 
 
 # The search.
+
+
+def _maximise_likelihood(field: KernelField, data: FieldSamples) -> tuple[list[float], list[float]]:
+    """The weight and the bandwidth of each kernel."""
+    names, spread = field.names, measure_spread(data.x)
+    used = [name for j, name in enumerate(names) if field.given_weights is None or field.given_weights[j]]
+    search = LikelihoodSearch(field.named_kernels, data, (_NARROWEST * spread, _WIDEST * spread))
+    best = search.run(used, spread, field.selects)
+    weights, bandwidths = (dict(zip(best.names, each, strict=True)) for each in best.logs.exp().tolist())
+    return [weights.get(name, 0.0) for name in names], [bandwidths.get(name, spread) for name in names]
 
 
 @dataclass(frozen=True)
