@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from kernwerk_plugins.hsic import hsic_test
+from kernwerk_plugins.hsic import hsic, hsic_test
 from kernwerk_plugins.kernels import RBF
 
 #: The conventional confidence level.
@@ -172,6 +172,7 @@ def _welch_degrees(parts: Sequence[tuple[float, int]]) -> float:
     return 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts if part)
 
 
+@torch.no_grad()
 def dependence(feature: np.ndarray, residuals: np.ndarray) -> tuple[float, float]:
     """HSIC normalised to [0, 1], and a p-value that allows for autocorrelation."""
     x, y = (
@@ -180,13 +181,8 @@ def dependence(feature: np.ndarray, residuals: np.ndarray) -> tuple[float, float
     if not (x.any() and y.any()):
         return 0.0, 1.0
     # Given kernels see the values as they are, so the statistic matches the two that normalise it.
-    test = hsic_test(x, y, RBF(), RBF(), time_series=True)
-    own = _root_of_own_hsic(x) * _root_of_own_hsic(y)
-    return (max(test.statistic, 0) / own if own > 0 else 0.0), test.p_value
-
-
-def _root_of_own_hsic(x: torch.Tensor) -> float:
-    """By the dense formula. On this many rows `hsic` would compile its kernel, which takes seconds."""
-    gram = RBF()(x, x)
-    gram -= gram.mean(0)
-    return (gram - gram.mean(1, keepdim=True)).norm().item() / (len(x) - 1)
+    # In evaluation mode, `hsic` compiles nothing for so few rows.
+    on_x, on_y = RBF().eval(), RBF().eval()
+    test = hsic_test(x, y, on_x, on_y, time_series=True)
+    own = hsic(x, x, on_x, on_x).item() * hsic(y, y, on_y, on_y).item()
+    return (max(test.statistic, 0) / own**0.5 if own > 0 else 0.0), test.p_value

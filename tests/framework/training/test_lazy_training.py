@@ -203,6 +203,15 @@ def test_an_image_run_resumes_with_other_workers_to_the_same_result(kernwerk, im
     assert not np.array_equal(load(unaugmented).scores("test"), load("cut").scores("test"))
 
 
+@pytest.mark.filterwarnings("ignore:The probabilities were calibrated on the training rows")
+def test_the_metrics_of_the_training_images_are_those_of_the_stored_model(kernwerk, images):
+    keys = "data.holdout=0 solver.validation_fraction=0 trainer.max_steps=2"
+    run = kernwerk(IMAGES, keys, "metrics.entropy._target_=torch.nn.CrossEntropyLoss")
+    found = load(run.folder).probabilities("train")
+    own = found[np.arange(len(found)), np.arange(3).repeat(len(found) // 3)]
+    assert run.metrics["train/entropy"] == pytest.approx(-np.log(own).mean(), rel=1e-4)
+
+
 def test_predict_takes_a_folder_or_one_image(kernwerk, images):
     trained = kernwerk(IMAGES, out="model")
     assert trained.metrics["target/accuracy"] == 1
