@@ -1,9 +1,21 @@
-"""Per-sample losses, and two ways to combine or reweight other losses."""
+"""Per-sample losses, ways to combine or reweight other losses, and penalties for domain generalisation."""
 
 from kernwerk import Loss, hookimpl
+from kernwerk_plugins.losses._domains import CORAL, IRM, MMD, DefaultLoss, VREx
 from kernwerk_plugins.losses._losses import AbsoluteError, CrossEntropy, GroupDRO, SquaredError, WeightedSum
 
-__all__ = ["AbsoluteError", "CrossEntropy", "GroupDRO", "SquaredError", "WeightedSum"]
+__all__ = [
+    "CORAL",
+    "IRM",
+    "MMD",
+    "AbsoluteError",
+    "CrossEntropy",
+    "DefaultLoss",
+    "GroupDRO",
+    "SquaredError",
+    "VREx",
+    "WeightedSum",
+]
 
 
 @hookimpl
@@ -14,4 +26,8 @@ def register_losses() -> dict[str, type[Loss]]:
         "cross_entropy": CrossEntropy,
         "sum": WeightedSum,
         "group_dro": GroupDRO,
+        "coral": CORAL,
+        "mmd": MMD,
+        "irm": IRM,
+        "vrex": VREx,
     }

@@ -97,10 +97,11 @@ def under_a_trainer(ranks):
 
     x = torch.randn(45, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     split, found, seen = Split(x, 50 + x[:, :1] - x[:, 1:2].tanh(), torch.arange(45) % 3), {}, []
-    for name in ("hsic", "mse", "group_dro", "feature_hsic"):
+    for name in ("hsic", "mse", "group_dro", "feature_hsic", "coral", "mmd", "irm", "vrex"):
+        loss = {"_name_": name, "base": "mae"} if name in ("irm", "vrex") else name  # Or SGD diverges.
         torch.manual_seed(0)
         network = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1)).double()
-        module = KernwerkModule(network, build("loss", name), partial(torch.optim.SGD, lr=0.01))
+        module = KernwerkModule(network, build("loss", loss), partial(torch.optim.SGD, lr=0.01))
         several = {"strategy": "ddp", "devices": 2, "plugins": [Started()]} if ranks.count > 1 else {}
         count = LambdaCallback(on_train_batch_start=lambda *call: seen.append(len(call[2][0])))
         quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
