@@ -249,7 +249,7 @@ def _choose_forms(model: SparseModel, form: str, tests: EdgeTests, messages: Mes
         candidates = list(range(design.nodes))
     if not candidates:
         return dependent
-    joint = try_joint(model, candidates, form == "joint", messages)
+    joint = try_joint(model, candidates, tests, form == "joint", messages)
     return sorted({*dependent} - {*joint}) + dependent_effects(model, joint)
 
 

@@ -370,12 +370,17 @@ def orthonormal_basis(columns: Tensor) -> Tensor:
 
 
 def residualise(v: Tensor, basis: Tensor) -> Tensor:
-    return v - product(basis, basis.mT @ v)
+    return v - product(basis, inner(basis, v))
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b. Batches of outer products are several times as fast by broadcasting."""
-    return a * b if a.shape[-1] == 1 else a @ b
+    """a @ b for a tall a, with each column contiguous. BLAS and sums over rows are then several times as fast."""
+    return (b.mT * a.mT if a.shape[-1] == 1 else b.mT @ a.mT).mT
+
+
+def inner(a: Tensor, b: Tensor) -> Tensor:
+    """aᵀb for tall matrices. BLAS is up to six times as fast with the narrower one on the left."""
+    return a.mT @ b if a.shape[-1] <= b.shape[-1] else (b.mT @ a).mT
 
 
 def pad_positions(mask: Tensor) -> tuple[Tensor, Tensor]:

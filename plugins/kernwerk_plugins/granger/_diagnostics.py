@@ -39,8 +39,8 @@ _RESIDUAL_LEVEL = 0.001
 _SCREENING_ERRORS = 2
 # Fewer rows give the test little power, and its cost grows with their square.
 _MIN_TESTED_ROWS, _MAX_TESTED_ROWS = 30, 500
-# Only the strongest causes and a few more lags are tested, because HSIC loses power in high dimensions.
-_CAUSES, _EXTRA_LAGS = 3, 2
+# Only a few more lags are tested, because HSIC loses power in high dimensions.
+_EXTRA_LAGS = 2
 # The bandwidths come from every so many rows, as their median would cost more than the test.
 _MEDIAN_STRIDE = 5
 
@@ -101,7 +101,7 @@ def dependent_effects(model: SparseModel, effects: Sequence[int]) -> list[int]:
     Under the null the residuals are independent over time, so the gamma null applies. Permutations could
     not resolve so strict a level. The tensors are on the CPU, where so small a test is quickest.
     """
-    design, scores = model.tuned.design, model.sizes + model.nearness
+    design, is_leading = model.tuned.design, model.leading_causes
     lags = [*design.lags, *range(design.lags[-1] + 1, design.lags[-1] + 1 + _EXTRA_LAGS)]
     nodes, effect_of = design.series.nodes, design.effect.cpu()
     rows = design.rows.cpu().numpy()
@@ -112,8 +112,8 @@ def dependent_effects(model: SparseModel, effects: Sequence[int]) -> list[int]:
     before, residuals = torch.from_numpy(rows[usable, None] - lags), model.residuals[usable]
 
     def depends(effect: int) -> bool:
-        causes = {effect, *scores[:, effect].topk(min(_CAUSES, len(nodes))).indices.tolist()}
-        past = torch.cat([nodes[j].values[before].flatten(1) for j in sorted(causes)], 1)
+        causes = compress(nodes, is_leading[:, effect].tolist())
+        past = torch.cat([node.values[before].flatten(1) for node in causes], 1)
         sides = [(v / v.std(0).clamp_min(1e-6)).float() for v in (past, residuals[:, effect_of == effect])]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", KernwerkWarning)  # Constant columns have had their own warning.

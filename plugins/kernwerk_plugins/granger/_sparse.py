@@ -11,14 +11,17 @@ import math
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from itertools import product
+from functools import cache, partial
+from itertools import compress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kernwerk import KernwerkError, Ranks
-from kernwerk_plugins.granger._design import Design
+from kernwerk_plugins.granger._design import Design, product
 from kernwerk_plugins.granger._messages import Messages
+from kernwerk_plugins.granger._significance import EdgeTests
 from kernwerk_plugins.kernels import Linear
 from kernwerk_plugins.linalg import gaussian_block, gaussian_factor, kernel_block
 from kernwerk_plugins.matrix_kernel import BatchedProblem, BatchedSolution, batched_block_descent
@@ -29,6 +32,9 @@ _OWN_PAST_GAIN = 4.0
 # The largest score of a cause without weight: small, so that it mostly ranks below those with one.
 _INACTIVE_SCORE = 0.01
 _TINY, _MIN_SCALE, _MAX_SLOPE = 1e-12, 1e-6, 1.1
+
+# So many causes count as an effect's strongest. HSIC loses power in high dimensions, and so does a trial.
+_STRONGEST = 3
 
 # The penalty path, in units of the noise over √rows: ratios of about √2, and coarser at the weak end.
 _STRENGTHS = (4.0, 2.8, 2.0, 1.4, 1.0, 0.7, 0.5, 0.25, 0.1)
@@ -41,11 +47,11 @@ _MIN_PATH_GAIN, _FLAT_STRENGTH = 1e-4, 2.5
 
 # The joint form. Each iteration factors a Gram matrix in cubic time.
 _MAX_JOINT_ROWS = 1000
-# A trial on so many rows costs a twentieth of the fit.
-_TRIAL_ROWS = 340
-# How far a trial's error may exceed the additive model's, for each doubling of the rows that is still to
-# come. Simulated interactions gained up to about this much.
-_GAIN_PER_DOUBLING = 0.12
+# A trial has so many rows and updates of w, and only the likely causes: those that are significant at this
+# level after a Bonferroni correction. It costs a thirtieth of the fit, and in simulations came within 3% of it.
+_TRIAL_ROWS, _TRIAL_ITERATIONS, _LIKELY_LEVEL = 340, 4, 0.05
+# The most that its error may be, as a share of the additive model's: if products were found, and if not.
+_TRIAL_LIMIT_WITH_PRODUCTS, _TRIAL_LIMIT = 1.05, 0.98
 # A coarse grid of factors on the bandwidths, and of ridge penalties per row, for standardised series.
 _WIDTHS, _RIDGES = (0.5, 1.0), (1e-5, 1e-4, 1e-3)
 # A fixed, heuristic number of updates of w. Ranking the causes needs no convergence.
@@ -73,6 +79,12 @@ class SparseModel:
     residuals: Tensor
     output_kernels: Tensor
     joint_settings: JointSettings | None = None
+
+    @property
+    def leading_causes(self) -> Tensor:
+        """(causes, effects): whether a node is the effect itself or one of its strongest causes."""
+        strongest = (self.sizes + self.nearness).topk(min(_STRONGEST, len(self.sizes)), 0).indices
+        return torch.eye(len(self.sizes), dtype=torch.bool).scatter_(0, strongest, True)
 
 
 @dataclass(frozen=True)
@@ -257,28 +269,49 @@ def clearly_better(errors: Tensor, simpler: Tensor) -> bool:
     return bool(block_means.mean() > block_means.std() / len(block_means) ** 0.5)
 
 
-def try_joint(model: SparseModel, effects: list[int], is_forced: bool, messages: Messages) -> list[int]:
+def try_joint(
+    model: SparseModel, effects: list[int], tests: EdgeTests, is_forced: bool, messages: Messages
+) -> list[int]:
     """Give these effects the joint form where it predicts better. Return those that got it."""
     design = model.tuned.design
     try:
         messages.progress("choosing the joint kernel's settings")
-        settings = _choose_joint_settings(design, effects)
+        if not is_forced and design.trains[-1].sum() > 1.5 * _TRIAL_ROWS:
+            effects = _passing_a_trial(model, effects, tests)
+        if not effects:
+            return []
+        settings = _choose_joint_settings(design, effects, _JOINT_ITERATIONS)
 
         def fit(effect: int) -> _JointFit | None:
             messages.progress(f"joint kernel for node {effect + 1}")
-            return _fit_joint(design, effect, settings, None if is_forced else model.errors[:, effect])
+            limit = math.inf if is_forced else model.errors[:, effect].sum().item()
+            return _fit_joint(design, effect, settings, limit)
 
         fits = {i: found for i, found in zip(effects, design.ranks.map(fit, effects), strict=True) if found}
     except KernwerkError as error:
         messages.warn(f"The joint form was left out. {error}")
         return []
-    winners = design.ranks.on_first(
-        lambda: [i for i in fits if is_forced or fits[i].errors.mean() < model.errors[:, i].mean()]
-    )
-    for i in winners:
-        model.forms[i], model.errors[:, i], model.sizes[:, i] = "joint", fits[i].errors, fits[i].scores
-        model.residuals[:, design.effect.cpu() == i], model.joint_settings = fits[i].residuals, settings
-    return winners
+    for i, found in fits.items():
+        model.forms[i], model.errors[:, i], model.sizes[:, i] = "joint", found.errors, found.scores
+        model.residuals[:, design.effect.cpu() == i], model.joint_settings = found.residuals, settings
+    return [*fits]
+
+
+def _passing_a_trial(model: SparseModel, effects: list[int], tests: EdgeTests) -> list[int]:
+    """Few rows could not pick the causes out of many, so the trial is told which are likely."""
+    design = model.tuned.design
+    is_likely = design.ranks.first(model.leading_causes | (tests.p_values * design.nodes <= _LIKELY_LEVEL))
+    design = replace(design, allowed=design.allowed & is_likely.to(design.x.device))
+    settings = _choose_joint_settings(design, effects, _TRIAL_ITERATIONS)
+
+    def passes(effect: int) -> bool:
+        rows = _effect_rows(design, effect, settings.lags)
+        fit = partial(_fit_kernel_ridge, _JointKernel(design, rows.x), settings, _TRIAL_ITERATIONS)
+        share = _TRIAL_LIMIT_WITH_PRODUCTS if effect in tests.interacting else _TRIAL_LIMIT
+        limit = share * model.errors[:, effect].sum().item()
+        return _held_out_residuals(design, rows, fit, _TRIAL_ROWS, limit) is not None
+
+    return list(compress(effects, design.ranks.map(passes, effects)))
 
 
 @dataclass(frozen=True)
@@ -298,17 +331,21 @@ class _JointFit:
     scores: Tensor
 
 
-def _choose_joint_settings(design: Design, effects: list[int]) -> JointSettings:
-    """They are chosen by trials on a few of the effects, and then serve them all."""
+def _choose_joint_settings(design: Design, effects: list[int], iterations: int) -> JointSettings:
+    """They are chosen by small fits of a few of the effects, and then serve them all."""
     pilots = effects[:: math.ceil(len(effects) / _PILOTS)]
     train, test = _subsample(design.trains[-1], _TRIAL_ROWS), _subsample(design.tests[-1], _MAX_JOINT_ROWS)
 
+    @cache
+    def pilot(effect: int, lags: int) -> tuple[_JointKernel, _Rows, _Rows]:
+        rows = _effect_rows(design, effect, lags)
+        return _JointKernel(design, rows.x), rows[train], rows[test]
+
     def pilot_loss(settings: JointSettings) -> float:
         loss = 0.0
-        for effect in pilots:
-            rows = _effect_rows(design, effect, settings.lags)
-            unexplained = _fit_kernel_ridge(_JointKernel(design, rows.x), rows[train], settings)[0]
-            loss += unexplained(rows[test]).square().mean().clamp_min(1e-12).log().item()
+        for kernel, known, new in (pilot(effect, settings.lags) for effect in pilots):
+            unexplained = _fit_kernel_ridge(kernel, settings, iterations, known).unexplained
+            loss += unexplained(new).square().mean().clamp_min(1e-12).log().item()
         return loss
 
     losses: dict[JointSettings, float] = {}
@@ -318,34 +355,40 @@ def _choose_joint_settings(design: Design, effects: list[int]) -> JointSettings:
         losses.update(zip(new, design.ranks.map(pilot_loss, new), strict=True))
         return min(losses, key=losses.__getitem__)
 
-    settings = best([JointSettings(1, width, ridge) for width, ridge in product(_WIDTHS, _RIDGES)])
+    settings = best([JointSettings(1, width, ridge) for width in _WIDTHS for ridge in _RIDGES])
     return best([replace(settings, lags=count) for count in {min(2, len(design.lags)), len(design.lags)}])
 
 
-def _fit_joint(
-    design: Design, effect: int, settings: JointSettings, rival: Tensor | None
-) -> _JointFit | None:
-    """Fit the folds and then all rows. Give up once the rival's held-out errors are clearly lower."""
+def _fit_joint(design: Design, effect: int, settings: JointSettings, limit: float) -> _JointFit | None:
+    """Fit the folds and then all rows, unless the held-out errors sum to the limit or more."""
     rows = _effect_rows(design, effect, settings.lags)
-    kernel, residuals = _JointKernel(design, rows.x), torch.zeros_like(rows.y)
-    most = min(int(design.trains[-1].sum()), _MAX_JOINT_ROWS)
-    has_trial = rival is not None and most > 1.5 * _TRIAL_ROWS
-    for count in (_TRIAL_ROWS, _MAX_JOINT_ROWS) if has_trial else (_MAX_JOINT_ROWS,):
-        residuals.zero_()
-        behind = 1 + _GAIN_PER_DOUBLING * math.log2(max(most / count, 1))
-        for train, test in zip(design.trains, design.tests, strict=True):
-            residuals[test] = _fit_kernel_ridge(kernel, rows[_subsample(train, count)], settings)[0](
-                rows[test]
-            )
-            if rival is not None and residuals.square().sum().item() > behind * rival.sum().item():
-                return None
-    everything = _subsample(torch.ones_like(design.trains[0]), _MAX_JOINT_ROWS)
-    slopes = _fit_kernel_ridge(kernel, rows[everything], settings)[1]
-    errors = residuals.square().sum(1)
+    fit = partial(_fit_kernel_ridge, _JointKernel(design, rows.x), settings, _JOINT_ITERATIONS)
+    residuals = _held_out_residuals(design, rows, fit, _MAX_JOINT_ROWS, limit)
+    if residuals is None:
+        return None
+    slopes = fit(rows[_subsample(torch.ones_like(design.trains[0]), _MAX_JOINT_ROWS)]).slopes
+    errors = residuals.square().sum(1) * design.controls.optimism
     squares = slopes.new_zeros(design.nodes).index_add_(0, rows.cause, slopes.square())
     squares[effect] = 0
     scores = squares / errors.mean().clamp_min(1e-6)
     return _JointFit(errors.cpu(), residuals.cpu(), scores.sqrt().cpu())
+
+
+def _held_out_residuals(
+    design: Design, rows: _Rows, fit: Callable[[_Rows], _KernelRidge], count: int, limit: float
+) -> Tensor | None:
+    """Of fits on up to `count` rows of each fold. None as soon as their errors reach the limit."""
+    residuals = torch.zeros_like(rows.y)
+    for train, test in zip(design.trains, design.tests, strict=True):
+        rest = torch.zeros_like(rows.y)
+        rest[test] = fit(rows[_subsample(train, count)]).unexplained(rows[test])
+        # A control that hardly varies in the training rows, as a shift elsewhere does, gets any coefficient
+        # there. So the controls are corrected on all rows, on which the additive model has fitted them too.
+        rest = design.controls.project_out(rest)
+        residuals[test] = rest[test] - rest[train].mean(0)
+        if not residuals.square().sum() * design.controls.optimism < limit:
+            return None
+    return residuals
 
 
 @dataclass(frozen=True)
@@ -365,11 +408,12 @@ class _Rows:
 def _effect_rows(design: Design, effect: int, lags: int) -> _Rows:
     values, is_own = design.series.values, design.effect == effect
     is_cause = (design.has_features | is_own) & design.allowed[design.effect, effect]
-    past = torch.cat([values[design.rows - lag][:, is_cause] for lag in design.lags[:lags]], 1)
+    causes, own = values[:, is_cause], values[:, is_own]
+    past = torch.cat([causes[design.rows - lag] for lag in design.lags[:lags]], 1)
     # A kernel falls to 0 far from its rows, so a slow series needs its last value as a linear part too.
-    controls = torch.cat([design.controls.basis * len(past) ** 0.5, values[design.rows - 1][:, is_own]], 1)
+    controls = torch.cat([design.controls.basis * len(past) ** 0.5, own[design.rows - 1]], 1)
     cause = design.effect[is_cause].repeat(lags)
-    return _Rows(past / past.std(0).clamp_min(1e-6), cause, controls, values[design.rows][:, is_own])
+    return _Rows(past / past.std(0).clamp_min(1e-6), cause, controls, own[design.rows])
 
 
 def _subsample(mask: Tensor, count: int) -> Tensor:
@@ -406,8 +450,9 @@ class _JointKernel:
     def slopes(self, x: Tensor, gram: Tensor, coefficients: Tensor) -> Tensor:
         """(rows, outputs, columns): the gradient of the prediction at its own rows."""
         if self._sigma:
-            moved = (gram @ (coefficients[:, :, None] * x[:, None]).flatten(1)).unflatten(1, (-1, x.shape[1]))
-            return (moved - (gram @ coefficients)[:, :, None] * x[:, None]) / self._sigma**2
+            moved = product(gram, (coefficients[:, :, None] * x[:, None]).flatten(1))
+            fitted = product(gram, coefficients)[:, :, None]
+            return (moved.unflatten(1, (-1, x.shape[1])) - fitted * x[:, None]) / self._sigma**2
         with torch.inference_mode(False), torch.enable_grad():
             at, fixed, coefficients = x.clone().requires_grad_(), x.clone(), coefficients.clone()
             blocks = torch.stack([each(at, fixed) for each in self._kernels]).mean(0)
@@ -421,28 +466,35 @@ class _JointKernel:
         )
 
 
-def _fit_kernel_ridge(
-    kernel: _JointKernel, rows: _Rows, settings: JointSettings
-) -> tuple[Callable[[_Rows], Tensor], Tensor]:
-    """What gives the residuals of other rows, and the root mean square of the fit's slope in each column.
+class _KernelRidge(NamedTuple):
+    #: Gives the residuals of other rows.
+    unexplained: Callable[[_Rows], Tensor]
+    #: The root mean square of the fit's slope in each column.
+    slopes: Tensor
 
-    Each wⱼ is set in proportion to that slope. The slope has wⱼ as a factor, so this is multiplicative,
-    like the update of kernel weights, and drives irrelevant columns to 0.
+
+def _fit_kernel_ridge(
+    kernel: _JointKernel, settings: JointSettings, iterations: int, rows: _Rows
+) -> _KernelRidge:
+    """Each iteration sets wⱼ in proportion to the slope in column j.
+
+    The slope has wⱼ as a factor, so this is multiplicative, like the update of kernel weights, and drives
+    irrelevant columns to 0.
     """
     x, y, mean, slopes = rows.x, rows.y, rows.y.mean(0), rows.x.new_ones(rows.x.shape[1])
-    for _ in range(_JOINT_ITERATIONS):
+    linear = rows.controls @ rows.controls.T
+    for _ in range(iterations):
         scales = ((slopes + 1e-12) / (slopes + 1e-12).sum()).sqrt() / settings.width
         scaled = x * scales
         gram = kernel(scaled, scaled)
-        system = torch.addmm(gram, rows.controls, rows.controls.T)
+        system = gram + linear
         system.diagonal().add_(settings.ridge * gram.trace().clamp_min(1e-6))
-        coefficients = torch.cholesky_solve(y - mean, torch.linalg.cholesky_ex(system).L)
+        coefficients = torch.cholesky_solve(y - mean, torch.linalg.cholesky_ex(system.T).L)
         slopes = kernel.slopes(scaled, gram, coefficients).square().sum(1).mean(0).sqrt() * scales
 
     def unexplained(new: _Rows) -> Tensor:
-        fitted = torch.cat(
-            [kernel(part, scaled) @ coefficients for part in (new.x * scales).split(_MAX_JOINT_ROWS)]
-        )
+        parts = (new.x * scales).split(_TRIAL_ROWS)
+        fitted = torch.cat([product(kernel(part, scaled), coefficients) for part in parts])
         return new.y - mean - fitted - new.controls @ (rows.controls.T @ coefficients)
 
-    return unexplained, slopes
+    return _KernelRidge(unexplained, slopes)

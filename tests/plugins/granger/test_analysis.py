@@ -61,6 +61,28 @@ def test_a_long_record_gets_the_joint_form_only_where_it_pays(memory):
     assert result.nodes["error"][2] == pytest.approx(min(forced[2], additive[2]), rel=1e-6)
 
 
+@pytest.mark.parametrize("control", ["shift", "covariate", "rare level"])
+def test_a_control_that_varies_in_one_fold_alone_does_not_spoil_the_joint_form(control):
+    x, early = np.random.default_rng(0).normal(size=(450, 3)), np.arange(450) < 100
+    for t in range(1, len(x)):
+        x[t] += 0.5 * x[t - 1] + 3 * early[t]
+    frame, settings = pd.DataFrame(x), {}
+    if control != "shift":
+        frame["phase"] = early * 1.0 if control == "covariate" else np.where(early, "a", ["b", "c"] * 225)
+        settings = {"covariates": "phase", "trends": False}
+    joint, additive = (granger(frame, lags=1, form=form, **settings).nodes for form in ("joint", "additive"))
+    assert (joint["form"] == "joint").all()
+    assert (joint["error"] < 1.15 * additive["error"]).all()
+
+
+def test_a_product_among_many_series_gets_the_joint_form():
+    x = np.random.default_rng(0).normal(size=(1200, 25))
+    x[1:, 2] += 0.5 * x[:-1, 0] * x[:-1, 1]
+    result = granger(x, lags=1)
+    assert result.nodes.query("form == 'joint'")["node"].tolist() == ["x2"]
+    assert best(result.edges, 2) == {("x0", "x2"), ("x1", "x2")}
+
+
 @pytest.mark.parametrize(("lag", "change"), [(2, lambda x: 0.2 * x), (3, lambda x: 0.2 * x**2)])
 def test_a_long_record_shows_a_weak_edge_at_a_later_lag(lag, change):
     x = np.random.default_rng(1).normal(size=(1000, 4))
