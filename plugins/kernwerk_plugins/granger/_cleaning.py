@@ -6,6 +6,7 @@ trials. Seasons and trends have a module of their own.
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import compress
 from typing import Any
 
@@ -16,7 +17,14 @@ from kernwerk import KernwerkError, Scaler
 from kernwerk.utils import as_list
 from kernwerk_plugins.granger._messages import Messages, format_names
 from kernwerk_plugins.granger._panel import Panel, means_by, normal_scores
-from kernwerk_plugins.granger._seasons import TimeTerm, find_terms, harmonics, note_terms, subtract_terms
+from kernwerk_plugins.granger._seasons import (
+    TimeTerm,
+    find_terms,
+    harmonics,
+    note_terms,
+    subtract_terms,
+    term_columns,
+)
 
 # A period that the user gives gets all its harmonics up to this many, and one for every 20 rows at most.
 _MAX_HARMONICS, _ROWS_PER_HARMONIC = 12, 20
@@ -68,6 +76,10 @@ class CleanedPanel:
     def inputs(self) -> dict[str, list[int]]:
         """Each node's channels that are not redundant."""
         return {name: [c for c in own if c not in self.redundant] for name, own in self.panel.nodes.items()}
+
+    @cached_property
+    def term_columns(self) -> np.ndarray:
+        return term_columns(self.terms, self.panel)
 
     @property
     def leverage(self) -> np.ndarray:

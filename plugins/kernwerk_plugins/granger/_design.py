@@ -122,14 +122,14 @@ class Series:
             device
         )
         trains, tests = _folds(rows, panel.trial[rows], max(lags))
-        earlier = [torch.from_numpy(panel.before(rows, lag)).to(device) for lag in lags]
+        earlier = torch.from_numpy(np.stack([panel.before(rows, lag) for lag in lags], 1)).to(device)
         outputs = torch.tensor([node.values.shape[1] for node in self.nodes])
         return Design(
             series=self,
             rows=at,
             lags=list(lags),
             controls=controls,
-            x=controls.project_out(torch.cat([self.features[each] for each in earlier], 1)),
+            x=controls.project_out(self.features.index_select(0, earlier.flatten()).view(len(at), -1)),
             y=controls.project_out(self.values[at]),
             block=torch.repeat_interleave(sizes.flatten().repeat(len(lags))).to(device),
             effect=torch.repeat_interleave(outputs).to(device),
@@ -217,7 +217,7 @@ class Design:
 
     def past(self, lag: int) -> Tensor:
         """All nodes' outputs so many steps before y, without the controls."""
-        return self.controls.project_out(self.series.values[self.rows - lag])
+        return self.controls.project_out(self.series.values.index_select(0, self.rows - lag))
 
     def gather(self, values: Tensor) -> Tensor:
         """Concatenate all ranks' values along the last dimension, which is their effects or outputs."""
@@ -246,7 +246,7 @@ class Controls:
         # A shift is blurred by the lags, so it comes at each. The other terms are their own lags.
         shifts = [term for term in cleaned.terms if term.kind == "shift"]
         lagged = torch.cat([torch.from_numpy(term_columns(shifts, cleaned.panel)), series.covariates], 1)
-        columns = torch.from_numpy(term_columns(cleaned.terms, cleaned.panel))[rows]
+        columns = torch.from_numpy(cleaned.term_columns[rows])
         earlier = [lagged[cleaned.panel.before(rows, lag)] for lag in (0, *lags)]
         columns = torch.cat([columns, *earlier], 1).to(device)
         #: (rows, k), of all but the means.
@@ -261,7 +261,7 @@ class Controls:
 
     def project_out(self, v: Tensor) -> Tensor:
         v = self._centre(v)
-        return residualise(v, self.basis) if self.basis.shape[1] else v
+        return v.addmm_(self.basis, inner(self.basis, v), alpha=-1) if self.basis.shape[1] else v
 
     def _centre(self, v: Tensor) -> Tensor:
         if self._levels == 1:
@@ -363,24 +363,36 @@ def possible_edges(design: Design) -> np.ndarray:
     return design.allowed.cpu().numpy() & ~np.eye(design.nodes, dtype=bool)
 
 
-def orthonormal_basis(columns: Tensor) -> Tensor:
+def orthonormal_basis(columns: Tensor, gram: Tensor | None = None) -> Tensor:
     """Of (..., rows, k), whose columns had norms of about 1. A direction that is rounding becomes zeros."""
-    values, vectors = torch.linalg.eigh(columns.mT @ columns)
+    values, vectors = torch.linalg.eigh(columns.mT @ columns if gram is None else gram)
     return product(columns, vectors * torch.where(values > 1e-7, values.rsqrt(), 0)[..., None, :])
 
 
 def residualise(v: Tensor, basis: Tensor) -> Tensor:
-    return v - product(basis, inner(basis, v))
+    return v - product(basis, inner(basis, v)) if basis.shape[-1] else v
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b for a tall a, with each column contiguous. BLAS and sums over rows are then several times as fast."""
+    """a @ b for a tall a, with contiguous columns. That and sums over its rows are several times as fast."""
     return (b.mT * a.mT if a.shape[-1] == 1 else b.mT @ a.mT).mT
 
 
 def inner(a: Tensor, b: Tensor) -> Tensor:
     """aᵀb for tall matrices. BLAS is up to six times as fast with the narrower one on the left."""
     return a.mT @ b if a.shape[-1] <= b.shape[-1] else (b.mT @ a).mT
+
+
+def sum_of_squares(v: Tensor) -> Tensor:
+    """Over the rows of (..., rows, k). A norm needs no temporary, but is quick only in contiguous columns."""
+    return torch.linalg.vector_norm(v, dim=-2).square_() if v.stride(-2) == 1 else v.square().sum(-2)
+
+
+def pick(matrix: Tensor, columns: Tensor) -> Tensor:
+    """From (rows, all columns) and a mask or (..., k) places to (..., rows, k), with contiguous columns."""
+    if columns.dtype == torch.bool:
+        columns = columns.nonzero()[:, 0]
+    return matrix.T.index_select(0, columns.flatten()).unflatten(0, columns.shape).mT
 
 
 def pad_positions(mask: Tensor) -> tuple[Tensor, Tensor]:

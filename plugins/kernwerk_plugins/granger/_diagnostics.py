@@ -103,30 +103,33 @@ def dependent_effects(model: SparseModel, effects: Sequence[int]) -> list[int]:
     """
     design, is_leading = model.tuned.design, model.leading_causes
     lags = [*design.lags, *range(design.lags[-1] + 1, design.lags[-1] + 1 + _EXTRA_LAGS)]
-    nodes, effect_of = design.series.nodes, design.effect.cpu()
-    rows = design.rows.cpu().numpy()
+    rows, sizes = design.rows.cpu().numpy(), design.effect.bincount().tolist()
     usable = np.flatnonzero(np.isin(rows, design.panel.rows(lags)))
     if len(usable) < _MIN_TESTED_ROWS:
         return []
     usable = usable[:: math.ceil(len(usable) / _MAX_TESTED_ROWS)]
-    before, residuals = torch.from_numpy(rows[usable, None] - lags), model.residuals[usable]
+    past = _standardised(design.series.values.cpu()[torch.from_numpy(rows[usable, None] - lags)])
+    pasts = [each.flatten(1) for each in past.split(sizes, 2)]
+    residuals = _standardised(model.residuals[usable]).split(sizes, 1)
 
     def depends(effect: int) -> bool:
-        causes = compress(nodes, is_leading[:, effect].tolist())
-        past = torch.cat([node.values[before].flatten(1) for node in causes], 1)
-        sides = [(v / v.std(0).clamp_min(1e-6)).float() for v in (past, residuals[:, effect_of == effect])]
+        sides = torch.cat([*compress(pasts, is_leading[:, effect].tolist())], 1), residuals[effect]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", KernwerkWarning)  # Constant columns have had their own warning.
             # One bandwidth: a few rows dominate a narrow one, which so strict a level cannot afford.
             x_kernel, y_kernel = (RBF().fit(side[::_MEDIAN_STRIDE]) for side in sides)
             # The unbiased CKA is a correlation over the pairs of rows, and takes a fifth of the test's time.
-            pairs = len(past) * (len(past) - 3) / 2
+            pairs = len(usable) * (len(usable) - 3) / 2
             if cka(sides[0], sides[1], x_kernel, y_kernel, "unbiased") * pairs**0.5 < _SCREENING_ERRORS:
                 return False
             test = hsic_test(sides[0], sides[1], x_kernel, y_kernel, null="gamma")
-        return test.p_value < _RESIDUAL_LEVEL / len(nodes)
+        return test.p_value < _RESIDUAL_LEVEL / design.nodes
 
     return list(compress(effects, design.ranks.map(depends, effects)))
+
+
+def _standardised(values: Tensor) -> Tensor:
+    return (values / values.std(0).clamp_min(1e-6)).float()
 
 
 def warn_of_columns(panel: Panel, messages: Messages) -> None:

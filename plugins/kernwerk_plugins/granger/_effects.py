@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.granger._design import Design
+from kernwerk_plugins.granger._design import Design, inner, pick, product, sum_of_squares
 from kernwerk_plugins.granger._regression import Causes, NullFit, Regression, variance_inflation
 
 # A shape is the mean prediction in each of this many equally full bins of the cause.
@@ -67,7 +67,7 @@ def estimate_effects(regression: Regression) -> Effects:
 
 def edge_shape(effects: Effects, cause: int, effect: int) -> tuple[np.ndarray, np.ndarray]:
     """The cause's values, and what each adds to the effect's prediction."""
-    values, features = _bin_means(effects.design, cause)
+    values, features = _bin_means(*_values(effects.design, cause))
     curve = features @ effects.coefficients[cause, : features.shape[1], effect]
     distinct, first = np.unique(values.numpy(), return_index=True)
     return distinct, curve.numpy()[first]
@@ -110,20 +110,18 @@ def _values(design: Design, node: int) -> tuple[Tensor, Tensor]:
     """A node's values in its units, and its features, on the CPU."""
     own, rows = design.series.nodes[node], design.rows.cpu() - 1
     mean, scale = _unit(design, node)
-    return mean + scale * (own.values[rows] @ own.basis.mean(0)), torch.cat(own.features, 1)[rows]
+    values, features = (own.values * own.basis.mean(0)).sum(1), torch.cat(own.features, 1)
+    return mean + scale * values.index_select(0, rows), features.index_select(0, rows)
 
 
-def _bin_means(design: Design, node: int) -> tuple[Tensor, Tensor]:
+def _bin_means(values: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
     """The means of `_values` in each bin. Equal values share one, so the last is repeated as needed."""
-    values, features = _values(design, node)
-    _, places, ties = values.unique(return_inverse=True, return_counts=True)
-    twice_ranks = 2 * ties.cumsum(0) - ties
-    bins = (twice_ranks * _BINS // (2 * len(values))).unique_consecutive(return_inverse=True)[1][places]
-    counts = bins.bincount()
-    sums = values.new_zeros(len(counts), 1 + features.shape[1])
-    means = sums.index_add_(0, bins, torch.column_stack([values, features])) / counts[:, None]
-    means = means[torch.arange(_BINS).clamp_max(len(counts) - 1)]
-    return means[:, 0], means[:, 1:]
+    _, places, ties = np.unique(values.numpy(), return_inverse=True, return_counts=True)
+    bins = (2 * ties.cumsum() - ties) * _BINS // (2 * len(values))
+    bins = np.cumsum(np.diff(bins, prepend=bins[0]) > 0)[places]
+    sums = np.array([np.bincount(bins, column) for column in (values.numpy(), *features.numpy().T)])
+    means = torch.from_numpy((sums / np.bincount(bins))[:, np.arange(_BINS).clip(max=sums.shape[1] - 1)])
+    return means[0], means[1:].T
 
 
 def _estimate_additive(
@@ -133,11 +131,9 @@ def _estimate_additive(
     # Fit the first kernel's features and all features, and keep the second fit where it is clearly better.
     first, width = regression.is_first[causes.columns[0]], columns.shape[2]
     masks = torch.stack([first, torch.ones_like(first)]).double()
-    nodes, raw = causes.nodes.tolist(), design.x[:, causes.columns].transpose(0, 1)
-    norms = raw.square().sum(1).sqrt().clamp_min(1e-6)
-    values, features = (
-        torch.stack(each).to(raw) for each in zip(*(_values(design, i) for i in nodes), strict=True)
-    )
+    norms, raw = regression.norms[causes.columns], pick(regression.columns, causes.columns)
+    of_nodes = [_values(design, i) for i in causes.nodes.tolist()]
+    values, features = (torch.stack(each).to(raw) for each in zip(*of_nodes, strict=True))
     values = (values - values.mean(1, keepdim=True))[:, None]
     # (causes, 1, features): each feature's slope in the cause's values.
     slopes = values @ features / values.square().sum(2, keepdim=True).clamp_min(1e-300)
@@ -155,17 +151,17 @@ def _estimate_additive(
     lag = local.by_effect(chosen[:, 3 : 3 + lags]).argmax(1)
 
     # The size, over all lags.
-    weights = units.unwhiten(chosen[:, 3 + lags : -lags]) / norms[..., None]
+    weights = units.unwhiten(chosen[:, 3 + lags : -lags])
     size = units.root_mean((weights * (raw.mT @ raw @ weights)).sum(1) / raw.shape[1])
 
     # The slope and the sign, at the edge's lag.
     at_lag = lag[:, None, None, local.effect].expand(-1, 1, width // lags, -1)
-    weights = weights.unflatten(1, (lags, -1)).gather(1, at_lag)[:, 0]
+    weights = (weights / norms[..., None]).unflatten(1, (lags, -1)).gather(1, at_lag)[:, 0]
     coefficients = units.mean(weights)
     slope = (slopes @ coefficients)[:, 0]
     variances = local.by_effect(chosen[:, -lags:]) / local.effect.bincount(minlength=local.nodes)
     found.margin[causes.nodes] = variances.gather(1, lag[:, None])[:, 0].sqrt()
-    curves = torch.stack([_bin_means(design, i)[1] for i in nodes]).to(raw) @ coefficients
+    curves = torch.stack([_bin_means(*each)[1] for each in of_nodes]).to(raw) @ coefficients
     net = curves[:, -1] - curves[:, 0]
     whole = units.root_mean((weights * (features.mT @ features @ weights)).sum(1) / raw.shape[1])
     is_monotone = net.abs() > _MONOTONE_SHARE * curves.diff(dim=1).abs().sum(1)
@@ -187,9 +183,9 @@ def _slope_variances(columns: Tensor, slopes: Tensor, masks: Tensor, noise: Tens
     of_lag = torch.eye(lags).to(slopes).repeat_interleave(slopes.shape[1] // lags, 0)
     weights = inverse @ ((slopes[:, None] * masks)[:, None, :, :, None] * of_lag)
     # What each row's value adds to each slope, squared.
-    squares = (columns @ weights.movedim(2, 3).flatten(3)).square_().mT
+    squares = product(columns, weights.movedim(2, 3).flatten(3)).square_()
     noise = noise[None] if columns.shape[1] == 1 else noise.T[:, :, None]
-    variances = (squares @ noise).maximum(squares.sum(3, keepdim=True) * noise.mean(1, keepdim=True))
+    variances = inner(squares, noise).maximum(squares.sum(2)[..., None] * noise.mean(1, keepdim=True))
     return variances.unflatten(2, (len(masks), lags))
 
 
@@ -216,14 +212,14 @@ def _fit_subsets(columns: Tensor, fit: NullFit, masks: Tensor, design: Design) -
     # slow cause, and the second sees a cause that acts by its change.
     evidence = _by_lag(gram, cross, len(design.lags)) + _by_lag(inverse, weights, len(design.lags))
     explained = (weights * cross).sum(-2)
-    total = fit.residuals.square().sum(2)[:, :, None].expand_as(explained)
+    total = sum_of_squares(fit.residuals)[:, :, None].expand_as(explained)
     return torch.cat([torch.stack([explained, _reduction(grams, crosses), total], -2), evidence, weights], -2)
 
 
 def _by_fold(columns: Tensor, residuals: Tensor, design: Design) -> tuple[Tensor, Tensor]:
     sizes = design.fold_sizes
     parts = [*zip(columns.split(sizes, -2), residuals.split(sizes, -2), strict=True)]
-    return torch.stack([x.mT @ x for x, _ in parts]), torch.stack([x.mT @ y for x, y in parts])
+    return torch.stack([x.mT @ x for x, _ in parts]), torch.stack([inner(x, y) for x, y in parts])
 
 
 def _reduction(grams: Tensor, crosses: Tensor) -> Tensor:

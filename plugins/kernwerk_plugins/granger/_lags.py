@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.granger._design import Design, Series
+from kernwerk_plugins.granger._design import Design, Series, inner, pick, sum_of_squares
 from kernwerk_plugins.granger._messages import Messages, format_names
 from kernwerk_plugins.granger._regression import squared_z, two_sided_p_value
+from kernwerk_plugins.granger._significance import benjamini_hochberg
 from kernwerk_plugins.granger._sparse import clearly_better, tune_without_sharing
+from kernwerk_plugins.linalg import symmetric_product
 
 # Roughly geometric, so that few fits cover the range.
 _COUNTS = (1, 2, 3, 5, 8)
@@ -85,8 +87,6 @@ def _is_one_enough(series: Series, count: int) -> bool:
 
     The nodes' own pasts are the likeliest, and so are tested apart from the other causes.
     """
-    from scipy.stats import false_discovery_control
-
     rows = series.cleaned.panel.rows(count)
     if len(rows) < max(_TESTED_ROWS, 3 * series.features.shape[1]):
         return False
@@ -97,24 +97,24 @@ def _is_one_enough(series: Series, count: int) -> bool:
     squares = torch.stack([squared_z(each, effects, innovations.inflation) for each in lagged])
     is_own, allowed = cause[:, None] == design.effect, design.allowed[cause][:, design.effect]
     families = (two_sided_p_value(squares[:, each].double()).cpu() for each in (is_own, allowed & ~is_own))
-    return not any((false_discovery_control(each, axis=None) <= _FURTHER_LEVEL).any() for each in families)
+    return not any((benjamini_hochberg(each.numpy().ravel()) <= _FURTHER_LEVEL).any() for each in families)
 
 
 class _Innovations:
     """What the columns of a design that are in use leave of some values."""
 
     def __init__(self, design: Design, is_used: Tensor) -> None:
-        self._design, self._x = design, design.x[:, is_used]
+        self._design, self._x = design, design.x if is_used.all() else design.x[:, is_used]
         rows, columns = self._x.shape
         ridge = 1e-9 * rows * torch.eye(columns, device=self._x.device)
-        self._factor = torch.linalg.cholesky(self._x.T @ self._x + ridge)
+        self._factor = torch.linalg.cholesky(symmetric_product(self._x.T, self._x) + ridge)
         #: What makes their squares unbiased.
         self.inflation = self._x.new_tensor(rows / (rows - columns), dtype=torch.float32)
 
     def __call__(self, values: Tensor) -> Tensor:
         """In float32 and in the rows of the panel, with variance 1. What a perfect fit leaves is rounding."""
         design, rest = self._design, self._design.controls.project_out(values)
-        rest.addmm_(self._x, torch.cholesky_solve(self._x.T @ rest, self._factor), alpha=-1)
+        rest.addmm_(self._x, torch.cholesky_solve(inner(self._x, rest), self._factor), alpha=-1)
         sizes = torch.linalg.vecdot(rest, rest, dim=0).div(len(rest)).sqrt()
         spread = rest.new_zeros(len(design.panel.values), rest.shape[1], dtype=torch.float32)
         spread[design.rows] = rest.div_(torch.where(sizes > 1e-7, sizes, torch.inf)).float()
@@ -162,42 +162,50 @@ def _find_delays(design: Design) -> list[int]:
     is_judged = not is_used.all() and len(design.lags) > 1
     squares, delays = _screen_delays(design, is_used, _COUNTS[-1] + 1 if is_judged else 2)
     squares, places = squares.max(0)
-    is_found = squares >= _MIN_DELAY_SHARE * len(design.rows)
+    is_found = squares > 0
     order = squares[is_found].argsort(descending=True)
     return list(dict.fromkeys(delays[place] for place in places[is_found][order].tolist()))
 
 
 def _screen_delays(design: Design, is_used: Tensor, shortest: int) -> tuple[Tensor, list[int]]:
-    """The largest significant squared z of any cause, as (delays, outputs); and the delays.
+    """The largest squared z of any cause that is significant and large, as (delays, outputs); and the delays.
 
     `is_used` says which columns of x the rows leave room for. All delays get the correlations of the
     innovations, which are quick and do not blur a slow cause's delay. The next two lags are the likeliest,
     and also get their partial correlations, with a level of their own.
     """
+    from scipy.special import chdtri
+
     series, panel, unexplained = design.series, design.panel, _Innovations(design, is_used)
     columns, device = is_used[: series.features.shape[1]].nonzero()[:, 0], design.x.device
     longest = min(_MAX_DELAY, int(panel.run_length.max()) // 2, len(design.rows) // 4)
     delays = [delay for delay in range(shortest, longest + 1) if delay not in design.lags]
-    effects = unexplained(series.values[design.rows])
-    causes = unexplained(series.features[design.rows][:, columns])
+    effects = unexplained(series.values[design.rows]).T.contiguous().T
+    causes = unexplained(series.features[:, columns][design.rows]).T.contiguous().T
     allowed = design.allowed[design.cause[design.block][columns]][:, design.effect]
     is_linear = design.kernel[design.block][columns] == 0
-    linear = causes[:, is_linear].contiguous()
+    linear = pick(causes, is_linear)
     run_length = torch.from_numpy(panel.run_length).to(device)
 
-    def best(values: Tensor, effects: Tensor, allowed: Tensor, tests: int) -> Tensor:
+    def best(values: Tensor, effects: Tensor, allowed: Tensor, tests: int) -> Tensor | float:
+        least = max(chdtri(1, _DELAY_LEVEL / (allowed.numel() * tests)), _MIN_DELAY_SHARE * len(design.rows))
+        # The constant variance bounds z from above at half the cost, and that settles nearly every delay.
+        variances = sum_of_squares(values)[:, None] * sum_of_squares(effects) / len(effects)
+        if not (inner(values, effects).square_() > least * variances).any():
+            return 0.0
         found = (squared_z(values, effects, unexplained.inflation) * allowed).amax(0).double()
-        return found * (two_sided_p_value(found) * allowed.numel() * tests <= _DELAY_LEVEL)
+        return found * (found >= least)
 
     squares = effects.new_zeros(max(len(delays), 1), effects.shape[1], dtype=torch.float64)
     for place, delay in enumerate(delays):
-        later = effects[delay:] * (run_length[delay:, None] >= delay)
+        later, is_joined = effects[delay:], run_length[delay:, None] >= delay
+        later = later if is_joined.all() else later * is_joined.float()
         if delay <= _MAX_NONLINEAR_DELAY:
             squares[place] = best(causes[:-delay], later, allowed, 2 * _MAX_NONLINEAR_DELAY)
         else:
             squares[place] = best(linear[:-delay], later, allowed[is_linear], 2 * len(delays))
     for place, delay in enumerate(delay for delay in delays[:2] if delay <= _COUNTS[-1]):
         earlier = torch.from_numpy(panel.before(design.rows.cpu().numpy(), delay)).to(device)
-        lagged = unexplained(series.features[earlier][:, columns[is_linear]])
-        squares[place] = squares[place].maximum(best(lagged, effects, allowed[is_linear], 1))
+        lagged = unexplained(series.features[:, columns[is_linear]][earlier])
+        squares[place] = squares[place].clamp_min(best(lagged, effects, allowed[is_linear], 1))
     return squares.cpu(), delays

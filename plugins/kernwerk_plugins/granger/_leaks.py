@@ -133,15 +133,15 @@ class _Graph:
 
     def crowding(self, p_values: np.ndarray, tested: np.ndarray) -> np.ndarray:
         """Efron's empirical null: how many times chance the median z in a pair's crowd is, at the least."""
-        from scipy.stats import binom
+        from scipy.special import bdtrik
 
         found = np.ones(p_values.shape)
         members = (self._crowd_of == label for label in np.flatnonzero(np.bincount(self._crowd_of) > 2))
         for crowd in (np.ones_like(tested), *(np.outer(each, each) for each in members)):
             z = np.sort(_z(p_values[tested & crowd]))
-            rank = int(binom.ppf(0.05, len(z), 0.5))  # The lower end of the median's interval.
+            rank = np.ceil(bdtrik(0.05, len(z), 0.5))  # The lower end of the median's interval.
             if rank > 0:
-                found[crowd] = np.fmax(found[crowd], z[rank - 1] / _MEDIAN_Z)
+                found[crowd] = np.fmax(found[crowd], z[int(rank) - 1] / _MEDIAN_Z)
         return found
 
     def describe_path(self, first: int, last: int) -> str:
@@ -211,7 +211,8 @@ def _judge_links(graph: _Graph) -> Verdicts:
 
     reasons = np.full(selected.shape, "", object)
     for a, b in np.argwhere(graph.is_link & ~selected):
-        ends = (a, b) if leaks[a, b] >= leaks[b, a] else (b, a)
+        # A common cause leaks alike in both directions, and rounding is not to choose between them.
+        ends = (a, b) if leaks[a, b] >= (1 - 1e-6) * leaks[b, a] else (b, a)
         shares = {
             graph.describe_path(*ends): by_path[a, b],
             "a hidden driver": 1 - 1 / crowding[a, b],

@@ -131,10 +131,14 @@ def _are_interpolated(raw: Panel, rows: np.ndarray) -> np.ndarray:
 
 
 def _notch_depths(innovations: np.ndarray) -> np.ndarray:
+    from scipy.fft import rfft, rfftfreq
     from scipy.ndimage import uniform_filter1d
-    from scipy.signal import periodogram
 
-    frequencies, power = periodogram(innovations, window=("tukey", 0.2))
+    # Tukey's window, on a tenth of the rows at each end. scipy.signal is slow to import.
+    length = innovations.shape[1]
+    ramp = np.minimum(np.arange(length), np.arange(length, 0, -1)) * 10 / length
+    window = np.square(np.sin(np.pi / 2 * ramp.clip(max=1)))
+    frequencies, power = rfftfreq(length), np.square(np.abs(rfft(innovations * window)))
     bands = uniform_filter1d(power, _BAND, mode="mirror")
     # A few spikes make ripples in the spectrum.
     is_rare = np.mean(np.square(np.square(innovations)), 1) > 20 * np.square(innovations.var(1))

@@ -374,10 +374,10 @@ def _apply_transform(
 
 def normal_scores(values: np.ndarray) -> np.ndarray:
     """Each column's ranks, as quantiles of the standard normal distribution. NaN stays NaN."""
+    import pandas as pd
     from scipy.special import ndtri
-    from scipy.stats import rankdata
 
-    return ndtri(rankdata(values, axis=0, nan_policy="omit") / ((~np.isnan(values)).sum(0) + 1))
+    return ndtri(pd.DataFrame(values).rank().to_numpy() / ((~np.isnan(values)).sum(0) + 1))
 
 
 def means_by(values: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -177,13 +177,15 @@ class _Ridge:
     def __init__(self, design: Design, folds: Tensor) -> None:
         self._design, local = design, design.local
         self._shares = (folds.double() / folds.sum(1, keepdim=True))[:, :, None]
-        x = (design.x - self._shares.mT @ design.x) * self._shares
+        self._x_mean, self._y_mean = self._shares.mT @ design.x, self._shares.mT @ local.y
+        x = (design.x - self._x_mean).mul_(self._shares)
         self._gram, self._cross = x.mT @ design.x, x.mT @ local.y
         self._cause = design.cause[design.block]
         self._columns = pad_positions(
             self._cause == torch.arange(len(design.allowed), device=x.device)[:, None]
         )
         self._own, self._is_own = pad_positions(design.is_own.T[local.effect][:, self._cause])
+        self._own_gram = self._gram[:, self._own]
         # The prior variance falls with the square of the lag, as in Litterman's Minnesota prior. A long
         # delay was chosen for its evidence, so it counts as the next lag.
         lag = 1 + design.block // len(design.allowed)
@@ -196,13 +198,11 @@ class _Ridge:
         inverse = torch.cholesky_inverse(torch.linalg.cholesky(self._gram + ridges.diag_embed()))
         plain, own, is_own = inverse @ self._cross, self._own, self._is_own
         # 1/ridge − inverse, in a form that does not cancel.
-        block = (
-            torch.einsum("foip,fojp->foij", inverse[:, own], self._gram[:, own]) / ridges[:, own][:, :, None]
-        )
-        scale = ridges[:, own] * is_own
+        rows, own_ridges = inverse[:, own], ridges[:, own]
+        block, scale = rows @ self._own_gram.mT / own_ridges[:, :, None], own_ridges * is_own
         block = block * scale[..., None] * scale[:, :, None] + 1e-9 * torch.eye(own.shape[1]).to(block)
         shifts = torch.linalg.solve(block, plain.mT.gather(2, own.expand(len(plain), -1, -1)) * scale) * scale
-        return _RidgeFit(plain + torch.einsum("foip,foi->fpo", inverse[:, own], shifts), inverse, ridges)
+        return _RidgeFit(plain + (rows * shifts[..., None]).sum(2).mT, inverse, ridges)
 
     def residuals(self, fit: _RidgeFit) -> Tensor:
         rest = self._design.local.y - self._design.x @ fit.coefficients
@@ -211,7 +211,7 @@ class _Ridge:
     def _held_out_residuals(self, fit: _RidgeFit) -> Tensor:
         """(rows, outputs): each row's residual in the fold that holds it out."""
         x, y, sizes = self._design.x, self._design.local.y, self._design.fold_sizes
-        offsets = self._shares.mT @ y - self._shares.mT @ x @ fit.coefficients
+        offsets = self._y_mean - self._x_mean @ fit.coefficients
         folds = zip(x.split(sizes), fit.coefficients, offsets, strict=True)
         return y - torch.cat([torch.addmm(offset, rows, weights) for rows, weights, offset in folds])
 

@@ -15,7 +15,17 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.granger._design import Design, orthonormal_basis, pad_positions, residualise
+from kernwerk_plugins.granger._design import (
+    Design,
+    inner,
+    orthonormal_basis,
+    pad_positions,
+    pick,
+    product,
+    residualise,
+    sum_of_squares,
+)
+from kernwerk_plugins.linalg import symmetric_product
 
 # A rule of thumb: the residual degrees of freedom that a test needs.
 _MIN_SPARE_ROWS = 30
@@ -30,6 +40,8 @@ _NOISE_FLOOR = 1e-12
 # Of one array in a batch of pairs: little enough for a CPU's cache, and enough to keep a GPU busy.
 _BATCH_ENTRIES = {"cpu": 500_000}
 _GPU_BATCH_ENTRIES = 30_000_000
+# Effects whose own regressors differ in number by less than this may share a batch.
+_WIDTH_STEP = 4
 
 # Rows × candidate products, which is the work for each effect. Beyond that, only squares are candidates.
 _MAX_ENTRIES = 5e7
@@ -39,7 +51,8 @@ _MAX_TERMS = 12
 _PRODUCT_LEVEL = 0.05
 # Bounds the temporaries of the search.
 _CHUNK_ENTRIES = 1_000_000
-_SHORT_LIST = 12
+# So many products get the exact test, unless they would fail with so many times their rough statistic.
+_SHORT_LIST, _ROUGHNESS = 12, 2
 # So many random residuals tell a product's size to within an eighth.
 _PROBES = 32
 
@@ -56,15 +69,19 @@ class Regression:
         #: The node of each column of x, and which nodes may cause another.
         self.cause, self.candidates = design.cause[design.block], design.is_candidate
         self.is_first = design.kernel[design.block] == 0
-        self.columns = design.x / design.x.norm(dim=0).clamp_min(1e-6)
+        #: Those of x, with norm 1. Each is contiguous, as they are picked out cause by cause.
+        self.columns = design.x.T.clone(memory_format=torch.contiguous_format).T
+        self.norms = self.columns.norm(dim=0).clamp_min(1e-6)
+        self.columns /= self.norms
         kept = self._columns_to_keep(free)
         #: False where the rows are too few. Each cause is then fitted beside the effect's own past alone.
         self.is_complete = kept is not None
         #: Which columns all effects share.
         self.kept = torch.zeros_like(self.is_first) if kept is None else kept
-        self._x = x = self.columns[:, self.kept]
-        self._inverse = torch.linalg.inv(x.T @ x + _RIDGE * torch.eye(x.shape[1], device=x.device))
-        self._hat = x @ self._inverse
+        self._x = x = self.columns if self.kept.all() else pick(self.columns, self.kept)
+        ridge = _RIDGE * torch.eye(x.shape[1], device=x.device)
+        self._inverse = torch.linalg.inv(symmetric_product(x.T, x) + ridge)
+        self._hat = product(x, self._inverse)
         self.leverage = design.controls.leverage + (self._hat * x).sum(1, keepdim=True)
         self.degrees = len(x) - self.leverage.sum()
         own_past = self._own_past(free)
@@ -77,7 +94,7 @@ class Regression:
             self.leverage,
             design.series.is_nonlinear and self.is_complete,
         )
-        self._further = torch.cat([own_past, self.products.columns], 2)
+        self._further = torch.cat([own_past.mT, self.products.columns.mT], 1).mT
         self._further_rest = self._residualise_each(self._further)
         self._owners = torch.cat(
             [self.products.owners.new_full((*own_past.shape[::2], 2), -1), self.products.owners], 1
@@ -86,30 +103,30 @@ class Regression:
         whitening, self.colouring = _whitening(residuals, local)
         #: (rows, outputs), of the model with all causes.
         self.residuals, self._y, self._unexplained = (
-            v @ whitening for v in (residuals, local.y, unexplained)
+            product(v, whitening) for v in (residuals, local.y, unexplained)
         )
 
     def collinear_nodes(self) -> list[int]:
         """The nodes of which a feature of the first kernel is a combination of other columns."""
-        is_zero = self._x.square().sum(0) < 0.5
+        is_zero = sum_of_squares(self._x) < 0.5
         is_collinear = (self._inverse.diagonal() > 1e-3 / _RIDGE) & ~is_zero & self.is_first[self.kept]
         return self.cause[self.kept][is_collinear].unique().tolist()
 
     def residualise(self, v: Tensor) -> Tensor:
         """(rows, k), less the shared columns."""
-        return torch.addmm(v, self._hat, self._x.T @ v, alpha=-1)
+        return torch.addmm(v.T, v.T @ self._x, self._hat.T, alpha=-1).T
 
     def rest_of(self, columns: Tensor) -> Tensor:
         """`residualise` for a matrix like `columns`. Of the shared columns themselves nothing is left."""
         if columns is not self.columns:
             return self.residualise(columns)
         rest = torch.zeros_like(columns)
-        rest[:, ~self.kept] = self.residualise(columns[:, ~self.kept])
+        rest[:, ~self.kept] = self.residualise(pick(columns, ~self.kept))
         return rest
 
     def _residualise_each(self, v: Tensor) -> Tensor:
         """The same for (sets, rows, k)."""
-        return self.residualise(v.transpose(0, 1).flatten(1)).unflatten(1, v.shape[::2]).transpose(0, 1)
+        return self.residualise(v.mT.flatten(0, 1).T).T.unflatten(0, v.shape[::2]).mT
 
     def _without_further(self, unexplained: Tensor) -> Tensor:
         basis = orthonormal_basis(self._further_rest)[self.design.local.effect]
@@ -148,7 +165,7 @@ class Regression:
         positions, is_real = pad_positions(
             self.design.is_own.T[:, self.cause] & ~is_shared & (self._position() < most)
         )
-        return (self.columns[:, positions] * is_real).transpose(0, 1)
+        return pick(self.columns, positions) * is_real[:, None]
 
     def batches(self) -> Iterator[Causes]:
         """Of candidates whose features have the same shape."""
@@ -181,36 +198,50 @@ class Regression:
     def _basis(self, columns: Tensor) -> Tensor:
         own = (self.kept.cumsum(0) - 1)[columns[:, self.kept[columns[0]]]]
         block = self._inverse[own[:, :, None], own[:, None]]
-        return orthonormal_basis(self._hat[:, own].transpose(0, 1) @ torch.linalg.inv(block))
-
-    @cached_property
-    def _by_further(self) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """The outputs without regressors of their own, and those with: their places, residuals and values."""
-        has_further = self._further.any(2).any(1)[self.design.local.effect]
-        groups = (mask.nonzero()[:, 0] for mask in (~has_further, has_further))
-        return [(own, self._unexplained[:, own], self._y[:, own]) for own in groups]
+        return orthonormal_basis(product(pick(self._hat, own), torch.linalg.inv(block)))
 
     def null_fits(self, causes: Causes) -> Iterator[NullFit]:
         effect, basis = self.design.local.effect, causes.basis
-        degrees = (self.degrees + basis.square().sum((1, 2)))[:, None, None]
-        (plain, unexplained, y), (others, other_unexplained, other_y) = self._by_further
-        if len(plain):
-            yield NullFit(plain, torch.baddbmm(unexplained, basis, basis.mT @ y)[:, None], None, degrees)
-        entries = basis.shape[0] * basis.shape[1] * max(self._further.shape[2], causes.columns.shape[1])
-        count = max(1, self._batch_entries() // entries)
-        for start in range(0, len(others), count):
-            outputs, unexplained, y = (
-                v[..., start : start + count] for v in (others, other_unexplained, other_y)
-            )
-            own = effect[outputs]
-            further = self._further_rest[own] + torch.einsum(
-                "ctk,cskm->cstm", basis, torch.einsum("ctk,stm->cskm", basis, self._further[own])
-            )
-            # A cause's own products are evidence for it, and so no controls.
-            is_control = (self._owners[own] != causes.nodes[:, None, None, None]).all(3)
-            further = orthonormal_basis(further * is_control[:, :, None])
-            residuals = residualise(torch.baddbmm(unexplained, basis, basis.mT @ y).mT[..., None], further)
-            yield NullFit(outputs, residuals, further, degrees - further.square().sum((2, 3))[..., None])
+        degrees = (self.degrees + sum_of_squares(basis).sum(1))[:, None, None]
+
+        def given_others(values: Tensor, rest: Tensor) -> Tensor:
+            """From (rows, k) to (causes, rows, k). `rest` is the values less all causes."""
+            return torch.baddbmm(rest.T, (basis.mT @ values).mT, basis.mT).mT
+
+        for outputs, y, unexplained, further, further_rest in self._by_width:
+            if not further.shape[2]:
+                yield NullFit(outputs, given_others(y, unexplained)[:, None], None, degrees)
+                continue
+            entries = basis.shape[0] * basis.shape[1] * max(further.shape[2], causes.columns.shape[1])
+            count = max(1, self._batch_entries() // entries)
+            for part in (slice(start, start + count) for start in range(0, len(outputs), count)):
+                own = given_others(*(v[part].mT.flatten(0, 1).T for v in (further, further_rest)))
+                own = own.mT.unflatten(1, (-1, further.shape[2])).mT
+                # A cause's own products are evidence for it, and so no controls.
+                owners = self._owners[effect[outputs[part]], : further.shape[2]]
+                own = orthonormal_basis(
+                    own.mul_((owners != causes.nodes[:, None, None, None]).all(3)[:, :, None])
+                )
+                residuals = residualise(given_others(y[:, part], unexplained[:, part]).mT[..., None], own)
+                yield NullFit(
+                    outputs[part], residuals, own, degrees - sum_of_squares(own).sum(2, keepdim=True)
+                )
+
+    @cached_property
+    def _by_width(self) -> list[tuple[Tensor, ...]]:
+        """The outputs, grouped by about how many regressors of their own they have, so that few are padding.
+
+        Each group has its places, and then its values and those regressors, each also less all causes.
+        """
+        effect, is_used = self.design.local.effect, self._further.any(1)
+        counts = is_used.flip(1).cumsum(1).count_nonzero(1)[effect]
+        kinds, groups = (counts / _WIDTH_STEP).ceil(), []
+        for kind in kinds.unique():
+            own = (kinds == kind).nonzero()[:, 0]
+            width = int(counts[own].max())
+            further = (v.mT[effect[own], :width].mT for v in (self._further, self._further_rest))
+            groups.append((own, pick(self._y, own), pick(self._unexplained, own), *further))
+        return groups
 
     def product_pairs(self) -> Iterator[ProductPairs]:
         """Each cause that is a factor in one of an effect's products."""
@@ -222,7 +253,7 @@ class Regression:
         for effect, cause in (part.T for part in pairs.split(count) if len(part)):
             is_factor = (owners[effect] == cause[:, None, None]).any(2)[:, None]
             controls = orthonormal_basis(self._further_rest[effect] * ~is_factor)
-            residuals = (self._unexplained[:, outputs[effect]] * is_output[effect]).transpose(0, 1)
+            residuals = pick(self._unexplained, outputs[effect]) * is_output[effect, None]
             terms = slice(owners.shape[1] - self.products.owners.shape[1], None)
             columns, residuals = (
                 residualise(v, controls)
@@ -241,8 +272,8 @@ class Causes:
 
     def given_others(self, matrix: Tensor, rest: Tensor, which: Tensor | slice = slice(None)) -> Tensor:
         """Their columns of a matrix, less the other causes. `rest` is the matrix less all causes."""
-        own, own_rest = (each[:, self.columns[:, which]].transpose(0, 1) for each in (matrix, rest))
-        return torch.baddbmm(own_rest, self.basis, self.basis.mT @ own)
+        own, own_rest = (pick(each, self.columns[:, which]) for each in (matrix, rest))
+        return torch.baddbmm(own_rest.mT, own.mT @ self.basis, self.basis.mT).mT
 
 
 @dataclass(frozen=True)
@@ -263,6 +294,14 @@ class NullFit:
     def residualise(self, columns: Tensor) -> Tensor:
         """From (causes, rows, k), without the sets' own regressors."""
         return columns[:, None] if self.further is None else residualise(columns[:, None], self.further)
+
+    def orthonormalise(self, basis: Tensor) -> Tensor:
+        """The same for an orthonormal basis, which stays one."""
+        if self.further is None:
+            return basis[:, None]
+        shared = inner(self.further, basis[:, None])
+        gram = (basis.mT @ basis)[:, None] - shared.mT @ shared
+        return orthonormal_basis(product(self.further, -shared).add_(basis[:, None]), gram)
 
     @staticmethod
     def by_output(values: Tensor) -> Tensor:
@@ -288,7 +327,7 @@ def _whitening(residuals: Tensor, local: Design) -> tuple[Tensor, Tensor]:
     sizes = local.effect.bincount()
     for size in sizes.unique().tolist():
         own = (sizes[local.effect] == size).nonzero().view(-1, size)
-        parts = residuals[:, own].transpose(0, 1)
+        parts = pick(residuals, own)
         values, vectors = torch.linalg.eigh(parts.mT @ parts / len(residuals))
         roots = values.clamp_min(_NOISE_FLOOR).sqrt()[:, None]
         for matrix, scaled in ((whitening, vectors / roots), (colouring, vectors * roots)):
@@ -315,7 +354,7 @@ def _find_products(
         search = _ProductSearch(candidates, local, unexplained, remove_additive, leverage)
         active = torch.arange(local.nodes, device=terms.device)
         for _ in range(min(_MAX_TERMS, len(unexplained) // 20)):
-            best = search.best(active, torch.cat([known[active], search.columns(terms[active])], 2))
+            best = search.best(active, torch.cat([known[active].mT, search.columns(terms[active]).mT], 1).mT)
             active = active[best >= 0]
             if not len(active):
                 break
@@ -366,8 +405,8 @@ class _Candidates:
 
     def columns(self, terms: Tensor) -> Tensor:
         first, second = (self._past.index_select(0, factors) for factors in self._factors[terms].T)
-        products = self._controls.project_out((first * second).T)
-        return products / products.square().sum(0).sqrt().clamp_min(1e-6)
+        products = self._controls.project_out(first.mul_(second).T)
+        return products.div_(sum_of_squares(products).sqrt().clamp_min(1e-6))
 
     def sums(self, weights: Tensor, power: int = 1) -> Tensor:
         """(candidates, k) in float32: a power of each product times (rows, k). No product is made."""
@@ -393,7 +432,7 @@ class _ProductSearch:
         self._candidates, self._remove_additive, self._allowed = candidates, remove_additive, local.allowed
         self._inflation, device = variance_inflation(leverage), unexplained.device
         outputs, is_real = pad_positions(local.effect == torch.arange(local.nodes, device=device)[:, None])
-        self._residuals, self._sizes = (unexplained[:, outputs] * is_real).transpose(0, 1), is_real.sum(1)
+        self._residuals, self._sizes = pick(unexplained, outputs) * is_real[:, None], is_real.sum(1)
         # A product's mean square with random residuals is the size of what the additive model leaves of it.
         probes = torch.randn(len(unexplained), _PROBES, generator=torch.Generator().manual_seed(0))
         probes = remove_additive(local.controls.project_out(probes.to(unexplained)))
@@ -403,7 +442,7 @@ class _ProductSearch:
     def columns(self, terms: Tensor) -> Tensor:
         """(effects, rows, terms), without the additive model."""
         columns = self._remove_additive(self._candidates.columns(terms.flatten()))
-        return columns.unflatten(1, terms.shape).transpose(0, 1)
+        return columns.T.unflatten(0, terms.shape).mT
 
     def best(self, effects: Tensor, known: Tensor) -> Tensor:
         """For each effect the next term, or −1."""
@@ -423,20 +462,24 @@ class _ProductSearch:
         residuals = residualise(self._residuals[effects], known)
         is_allowed = self._allowed[:, effects][self._candidates.owners].all(1)
         # Screen without projecting out the known terms, then test a short list exactly.
-        rough = self._rough_squares(residuals.transpose(0, 1).flatten(1))
+        rough = self._rough_squares(residuals.mT.flatten(0, 1).T)
         rough = rough.unflatten(1, residuals.shape[::2]).amax(2) * is_allowed
-        short = rough.topk(min(_SHORT_LIST, len(rough)), 0).indices.T
-        columns = residualise(self.columns(short), known)
-        sizes = columns.square().sum(1)
+        best, short = rough.T.topk(min(_SHORT_LIST, len(rough)))
+        tests = len(rough) * self._sizes[effects, None]
+        is_near = two_sided_p_value(_ROUGHNESS * best) * tests <= _PRODUCT_LEVEL
+        columns = known.new_zeros(*short.shape, known.shape[1])
+        columns[is_near] = self.columns(short[is_near][None])[0].T
+        columns = residualise(columns.mT, known)
+        sizes = sum_of_squares(columns)
         p_values = two_sided_p_value(squared_z(columns, residuals, self._inflation).amax(2))
-        passes = p_values * len(rough) * self._sizes[effects, None] <= _PRODUCT_LEVEL
+        passes = p_values * tests <= _PRODUCT_LEVEL
         passes &= (
             is_allowed.T.gather(1, short)
             & (sizes > 1e-7)
             & (residuals.square().mean((1, 2)) > 1e-12)[:, None]
         )
         # The robust z saturates, so of the significant ones the search takes that which explains most.
-        explained = (columns.mT @ residuals).square().sum(2) / sizes.clamp_min(1e-7) * passes
+        explained = inner(columns, residuals).square().sum(2) / sizes.clamp_min(1e-7) * passes
         return torch.where(passes.any(1), short.gather(1, explained.argmax(1, keepdim=True))[:, 0], -1)
 
 
@@ -451,8 +494,8 @@ def squared_z(columns: Tensor, residuals: Tensor, inflation: Tensor) -> Tensor:
     The first collapses where two rare events never coincide, and the second misses changing noise.
     """
     squares, noise = columns.square(), residuals.square() * inflation
-    variance = (squares.mT @ noise).maximum(squares.sum(-2)[..., None] * noise.mean(-2, keepdim=True))
-    return (columns.mT @ residuals).square_().div_(variance.clamp_min_(1e-18))
+    variance = inner(squares, noise).maximum(squares.sum(-2)[..., None] * noise.mean(-2, keepdim=True))
+    return inner(columns, residuals).square_().div_(variance.clamp_min_(1e-18))
 
 
 def two_sided_p_value(squared: Tensor) -> Tensor:

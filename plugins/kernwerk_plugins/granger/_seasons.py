@@ -54,6 +54,11 @@ class TimeTerm:
     #: A season's frequency in cycles a step, a trend's degree, or the first step after a shift.
     value: float
 
+    @property
+    def width(self) -> int:
+        """How many columns it has. At a period of two steps the sine is 0."""
+        return 2 if self.kind == "season" and self.value != 0.5 else 1
+
     def columns(self, step: np.ndarray, span: float) -> np.ndarray:
         """At these steps, of series that run from 0 to `span`."""
         if self.kind == "shift":
@@ -61,7 +66,7 @@ class TimeTerm:
         if self.kind == "trend":
             return np.polynomial.Legendre.basis(int(self.value))(2 * step / span - 1)[:, None]
         angle = 2 * np.pi * self.value * step
-        return np.c_[np.cos(angle), np.sin(angle)][:, : 1 if self.value == 0.5 else 2]
+        return np.array([np.cos(angle), np.sin(angle)][: self.width]).T
 
 
 def find_terms(
@@ -81,7 +86,7 @@ def find_terms(
     for _ in range(_MAX_ROUNDS if seasons or trends else 0):
         rest = subtract_terms(values, terms, panel, by_trial, selective=False)[0] if terms else values
         search = _TermSearch(_with_components(rest, rows), panel, rows, lags)
-        room = len(rows) / _ROWS_PER_COLUMN - term_columns(terms, panel).shape[1]
+        room = len(rows) / _ROWS_PER_COLUMN - sum(term.width for term in terms)
         candidates = [*(search.seasons() if seasons else ()), *(search.trends() if trends else ())]
         candidates = [
             each
@@ -117,9 +122,8 @@ def harmonics(period: float, most: int) -> Sequence[TimeTerm]:
 
 
 def term_columns(terms: Sequence[TimeTerm], panel: Panel) -> np.ndarray:
-    return np.concatenate(
-        [np.empty((len(panel.step), 0)), *(t.columns(panel.step, panel.step.max()) for t in terms)], 1
-    )
+    columns = (term.columns(panel.step, panel.step.max()).T for term in terms)
+    return np.concatenate([np.empty((0, len(panel.step))), *columns]).T
 
 
 def subtract_terms(
@@ -134,12 +138,13 @@ def subtract_terms(
     """
     x = term_columns(terms, panel)
     x = x - means_by(x, panel.trial * by_trial)
-    term = np.repeat(np.arange(len(terms)), [t.columns(np.zeros(1), 1).shape[1] for t in terms])
+    term = np.repeat(np.arange(len(terms)), [t.width for t in terms])
     rows = panel.rows(1)
     now, before = (part - part.mean(0) for part in (x[rows], x[rows - 1]))
     y_now, y_before = (part - part.mean(0) for part in (values[rows], values[rows - 1]))
-    grams = np.stack([now.T @ now, -now.T @ before - before.T @ now, before.T @ before])
-    crosses = np.stack([now.T @ y_now, -now.T @ y_before - before.T @ y_now, before.T @ y_before])
+    mixed = now.T @ before
+    grams = np.stack([now.T @ now, -mixed - mixed.T, before.T @ before])
+    crosses = np.stack([now.T @ y_now, -(now.T @ y_before + before.T @ y_now), before.T @ y_before])
     rho, ridge = np.zeros(values.shape[1]), 1e-8 * np.eye(x.shape[1])
     for _ in range(4):
         powers = rho ** np.arange(3)[:, None]
@@ -150,7 +155,7 @@ def subtract_terms(
         inverse = np.linalg.inv(gram)
         weights = np.einsum("cij,cj->ci", inverse, cross)
         rest, rest_before = y_now - now @ weights.T, y_before - before @ weights.T
-        rho = (rest * rest_before).sum(0) / np.maximum(np.square(rest_before).sum(0), 1e-300)
+        rho = _dots(rest.T, rest_before.T) / np.maximum(_dots(rest_before.T, rest_before.T), 1e-300)
         rho = rho.clip(-_MAX_AUTOCORRELATION, _MAX_AUTOCORRELATION)
     noise = np.maximum(np.square(rest - rho * rest_before).mean(0), 1e-20)
     wald = np.square(weights) / np.einsum("cii->ci", inverse) / noise[:, None]
@@ -220,8 +225,6 @@ def _same(a: TimeTerm, b: TimeTerm) -> bool:
 
 
 def _with_components(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    from sklearn.utils.extmath import randomized_svd
-
     values = np.nan_to_num(values - values[rows].mean(0))
     scales = values[rows].std(0)
     values = values / np.where(scales > 1e-6, scales, np.inf)
@@ -230,13 +233,26 @@ def _with_components(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
     for alike in (values[:, is_persistent], values[:, ~is_persistent]):
         count = min(_COMPONENTS, alike.shape[1] - 1)
         if count > 0:
-            parts.append(alike @ randomized_svd(alike[rows], count, random_state=0)[2].T)
+            parts.append(alike @ _leading_axes(alike[rows], count))
     return np.concatenate(parts, 1)
+
+
+def _leading_axes(x: np.ndarray, count: int) -> np.ndarray:
+    """(columns, count), from the smaller Gram matrix."""
+    from scipy.linalg import eigh
+
+    if len(x) < x.shape[1]:
+        return x.T @ _leading_axes(x.T, count) / np.sqrt(x.shape[1])
+    return eigh(x.T @ x, subset_by_index=(x.shape[1] - count, x.shape[1] - 1))[1][:, ::-1]
+
+
+def _dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.einsum("st,st->s", a, b)
 
 
 def _is_persistent(now: np.ndarray, before: np.ndarray) -> np.ndarray:
     """For centred (series, rows)."""
-    slopes = (now * before).sum(1) / np.maximum(np.square(before).sum(1), 1e-300)
+    slopes = _dots(now, before) / np.maximum(_dots(before, before), 1e-300)
     return slopes > min(_PERSISTENT, 1 - 15 / now.shape[1])
 
 
@@ -258,9 +274,10 @@ class _TermSearch:
 
     def __init__(self, values: np.ndarray, panel: Panel, rows: np.ndarray, lags: int) -> None:
         self.count, self._rows, self._span = values.shape[1], len(rows), panel.step.max()
-        self._values, self._step = values[rows].T, panel.step[rows].astype(int)
+        values = np.ascontiguousarray(values.T)
+        self._values, self._step = values.take(rows, 1), panel.step[rows].astype(int)
         self._spare = len(rows) - lags - 3
-        past = np.stack([np.ones_like(self._values), *(values[rows - k - 1].T for k in range(lags))], 1)
+        past = np.stack([np.ones_like(self._values), *(values.take(rows - k - 1, 1) for k in range(lags))], 1)
         sizes, vectors = np.linalg.eigh(past @ past.swapaxes(1, 2))
         scales = np.where(sizes > 1e-12 * sizes[:, -1:], np.abs(sizes), np.inf) ** -0.5
         basis = (vectors * scales[:, None]).swapaxes(1, 2) @ past
@@ -268,6 +285,7 @@ class _TermSearch:
         norms = np.linalg.norm(rest, axis=1, keepdims=True)
         #: (series, 1 + basis, rows): the residuals with norm 1, and an orthonormal basis of the past.
         self._vectors = np.concatenate([(rest / np.maximum(norms, 1e-7))[:, None], basis], 1)
+        self._summed = self._by_step(self._vectors)
         self._discounts = np.where(_is_persistent(self._values, past[:, 1]), _DISCOUNT, 1.0)
 
     def _ratios(self, shares: np.ndarray, series: slice | int = slice(None)) -> np.ndarray:
@@ -283,10 +301,9 @@ class _TermSearch:
 
     def _by_step(self, vectors: np.ndarray) -> np.ndarray:
         """Sums over the trials, on a grid of all steps."""
-        from scipy.sparse import csr_array
-
-        places = csr_array((np.ones(self._rows), (np.arange(self._rows), self._step)))
-        return (vectors.reshape(-1, self._rows) @ places).reshape(*vectors.shape[:-1], -1)
+        steps = self._step.max() + 1
+        sums = [np.bincount(self._step, each, steps) for each in vectors.reshape(-1, self._rows)]
+        return np.reshape(sums, (*vectors.shape[:-1], steps))
 
     def _parts(self) -> list[slice]:
         size = max(1, _CHUNK_ENTRIES // (_PADDING * int(self._span + 1)))
@@ -301,7 +318,7 @@ class _TermSearch:
         # A shorter stretch is a few outliers, and no level.
         is_long = np.minimum(counts, self._rows - counts) >= max(10, 0.02 * self._rows)
         for part in self._parts():
-            sums = np.square(self._by_step(self._vectors[part]).cumsum(2))
+            sums = np.square(self._summed[part].cumsum(2))
             ratios = self._ratios(is_long * sums[:, 0] / np.maximum(counts - sums[:, 1:].sum(1), 1e-6), part)
             series, step = divmod(int(ratios.argmax()), len(counts))
             yield _Proposal(ratios.max(), 1, _SHIFT_TESTS, [TimeTerm("shift", step + 1)], part.start + series)
@@ -315,10 +332,12 @@ class _TermSearch:
         periods = range(4, int(min(_MAX_PERIOD, self._span / 4)) + 1)
         combs = _combs(periods, size)
         for part in self._parts():
-            waves = rfft(self._by_step(self._vectors[part]), size)
+            waves = rfft(self._summed[part], size)
             # The regression on a cosine and a sine, with their 2 × 2 Gram matrix as two complex sums.
-            plain = self._rows * (1 + 1e-6) - np.square(np.abs(waves[:, 1:])).sum(1)
-            skew, own = doubled - np.square(waves[:, 1:]).sum(1), waves[:, 0]
+            own, past = waves[:, 0], waves[:, 1:]
+            squares = np.einsum("skf,skf->sf", past.view(float), past.view(float))
+            plain = self._rows * (1 + 1e-6) - squares[:, ::2] - squares[:, 1::2]
+            skew = doubled - np.einsum("skf,skf->sf", past, past)
             shares = (
                 2 * (plain * np.abs(own) ** 2 - (skew.conj() * own**2).real) / (plain**2 - np.abs(skew) ** 2)
             )
@@ -336,14 +355,14 @@ class _TermSearch:
     def _strongest_wave(self, part: slice, size: int) -> Iterator[_Proposal]:
         """The own past nearly explains a very strong wave, so its peak is too narrow for the grid."""
         from scipy.fft import rfft
-        from scipy.optimize import minimize_scalar
 
         values = self._values[part]
-        power = np.square(np.abs(rfft(self._by_step(values), size)))
+        power = np.square(np.abs(rfft(self._by_step(values).astype(np.float32), size)))
         power[:, : int(_MIN_CYCLES * size / self._span) + 1] = 0
         series, best = divmod(int(power.argmax()), power.shape[1])
         if 2 * power.max() <= _STRONG_SHARE * self._rows * np.square(values[series]).sum():
             return
+        from scipy.optimize import minimize_scalar
 
         def unexplained(frequency: float) -> float:
             x = np.c_[TimeTerm("season", frequency).columns(self._step, self._span), np.ones(self._rows)]

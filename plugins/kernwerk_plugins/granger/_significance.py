@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.granger._design import Controls, orthonormal_basis, product
+from kernwerk_plugins.granger._design import Controls, inner, orthonormal_basis, product, sum_of_squares
 from kernwerk_plugins.granger._regression import (
     Causes,
     NullFit,
@@ -156,7 +156,7 @@ class _FeatureTest:
         kept = self._regression.kept[causes.columns[0]]
         is_first = self._regression.is_first[causes.columns[0]][kept]
         columns = causes.given_others(self._instruments, self._rest, kept)
-        sets = [columns] if is_first.all() else [columns[:, :, is_first], columns]
+        sets = [columns] if is_first.all() else [columns.mT[:, is_first].mT, columns]
         found = self._test_sets(causes, [*map(orthonormal_basis, sets)], left_out)
         first, every = (Evidence(*torch.stack(found)[:, index]) for index in (0, -1))
         # Where both p-values underflow, the strengths still differ.
@@ -183,7 +183,7 @@ class _FeatureTest:
         found = inflation.new_empty(4, len(bases), len(causes.nodes), len(local.effect))
         for fit in regression.null_fits(causes):
             for index, each in enumerate(bases):
-                basis = orthonormal_basis(fit.residualise(each))
+                basis = fit.orthonormalise(each)
                 parts = torch.broadcast_tensors(*_statistic(basis, fit, inflation, self._tails[fit.outputs]))
                 found[:, index, :, fit.outputs] = torch.stack([*map(fit.by_output, parts)])
         # An effect of several outputs gets Hotelling and Lawley's trace, in its approximation by F.
@@ -210,16 +210,17 @@ def _statistic(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The explained squares over the robust and the constant variance, and both degrees of freedom."""
     residuals, leverage = fit.residuals, basis.square().sum(3, keepdim=True)
-    scores, tested = basis.mT @ residuals, leverage.sum(2)
+    scores, tested = inner(basis, residuals), leverage.sum(2)
     explained, spare = scores.square().sum(2), (fit.degrees - tested).clamp_min(1)
-    noise = ((residuals.square().sum(2) - explained) / spare).clamp_min(_MIN_NOISE)
-    fitted = product(basis, scores)
+    noise = ((sum_of_squares(residuals) - explained) / spare).clamp_min(_MIN_NOISE)
+    roots, fitted = inflation.sqrt(), product(basis, scores)
     # A row's residual from a fit on the other rows: a true effect is not in it, but one coincidence is.
-    left_out = torch.addcmul(residuals, residuals, leverage).sub_(fitted).square_()
-    weights = fitted.square_().mul_(inflation).div_(explained.clamp_min(1e-30)[:, :, None])
-    left_out_variance = torch.linalg.vecdot(weights, left_out, dim=2)
+    left_out = (residuals * (1 + leverage)).sub_(fitted)
+    # Each row counts by the square of this, as a share of what is explained.
+    weights, whole = fitted.mul_(roots), explained.clamp_min(1e-30)
+    left_out_variance = sum_of_squares(left_out.mul_(weights)) / whole
     excess = left_out_variance / noise - 1
-    error = (2 * torch.linalg.vecdot(weights, weights, dim=2)).sqrt()
+    error = (2 * sum_of_squares(weights.square_())).sqrt() / whole
     share = robust_share(excess, error).maximum(tails.view(excess.shape[1:]))
     # A statistic below its mean is far from significant with either variance.
     constant = explained / noise
@@ -229,13 +230,13 @@ def _statistic(
         part.T for part in share.nonzero().split(_CHUNK_ENTRIES // basis[0, 0].numel() + 1)
     ):
         at, errors = (cause, own, output), residuals[cause, own, :, output]
-        terms = basis[cause, own] * errors[..., None] * inflation[cause, 0].sqrt()
-        variances, axes = torch.linalg.eigh(terms.mT @ terms)
+        terms = basis.mT[cause, own].mul_(errors.mul_(roots[cause, 0, :, 0])[:, None])
+        variances, axes = torch.linalg.eigh(terms @ terms.mT)
         squares = (scores[cause, own, None, :, output] @ axes)[:, 0].square()
         found = (squares / variances.maximum(noise[at][:, None])).sum(1)
         # The null's residuals hold the effect itself, so k events could never reach more than k, however
         # exactly they repeat.
-        null_variance = torch.linalg.vecdot(weights[cause, own, :, output], errors.square())
+        null_variance = (squares * variances).sum(1) / whole[at]
         credit = null_variance / (_LEFT_OUT_FACTOR * left_out_variance[at].maximum(noise[at]))
         robust[at] = (found * credit.clamp_min(1)).minimum(constant[at])
     return blend(constant, robust, share), constant, tested, spare
@@ -296,10 +297,10 @@ def _allow_for_persistence(regression: Regression) -> tuple[Tensor, float]:
     is replaced more and more by its AR(1) innovations, which leaves only a small excess.
     """
     design, x = regression.design, regression.columns  # They have mean 0 and norm 1.
-    follows, lags = (design.rows.diff() == 1).nonzero()[:, 0] + 1, len(design.lags)
-    now, before = x[follows], x[follows - 1]
-    sizes = (now.square().sum(0) * before.square().sum(0)).sqrt().clamp_min(1e-12)
-    slopes = ((now * before).sum(0) / sizes).clamp(-0.99, 0.99)
+    follows, lags = (design.rows.diff() == 1).to(x), len(design.lags)
+    squares = x.T.square()
+    sizes = ((squares[:, 1:] @ follows) * (squares[:, :-1] @ follows)).sqrt().clamp_min(1e-12)
+    slopes = (torch.mul(x.T[:, 1:], x.T[:, :-1], out=squares[:, 1:]) @ follows / sizes).clamp(-0.99, 0.99)
     persistence = (slopes.square() / (1 - slopes.square()))[regression.kept].sum().item() / len(x)
     share = min(max((persistence - _SLOW) / (_VERY_SLOW - _SLOW), 0), 1)
     harmful = max(persistence / lags - _HARMLESS, 0)
@@ -307,25 +308,34 @@ def _allow_for_persistence(regression: Regression) -> tuple[Tensor, float]:
     if share:
         weights = slopes * share**0.5
         filtered = x * (1 - weights.square()).sqrt()  # For rows that have none before them.
-        filtered[follows] = now - weights * before
+        filtered[1:].lerp_(x[1:] - weights * x[:-1], follows[:, None])
         x = design.controls.project_out(filtered)
     return x, 1 + (1 - share) * excess + share * _WHITENED_EXCESS
 
 
 def _with_offset_correction(basis: Tensor, controls: Controls) -> Tensor:
     """Undo most of the O(1/length) bias that arises because a trial's mean includes its future."""
-    trial, counts, corrected = controls.level, controls.counts, basis.clone()
-    for lead in range(1, min(int(counts.median()) // 3, 12) + 1 if trial.any() else 0):
-        corrected[:, :-lead] += basis[:, lead:] * (trial[lead:] == trial[:-lead])[:, None] / counts[:-lead]
-    return corrected
+    trial, counts = controls.level, controls.counts
+    if not trial.any():
+        return basis
+    corrected = basis.clone()
+    for lead in range(1, min(int(counts.median()) // 3, 12) + 1):
+        shares = (trial[lead:] == trial[:-lead])[:, None] / counts[:-lead].double()
+        corrected[:, :-lead].addcmul_(basis[:, lead:], shares)
+    return orthonormal_basis(corrected)
+
+
+def benjamini_hochberg(p_values: np.ndarray) -> np.ndarray:
+    """The q-values of a vector. Importing scipy.stats for them would take longer than a small analysis."""
+    order, found = np.argsort(-p_values), np.empty_like(p_values)
+    found[order] = np.minimum.accumulate(p_values[order] * (len(order) / np.arange(len(order), 0, -1)))
+    return found
 
 
 def q_values(p_values: np.ndarray, tested: np.ndarray) -> np.ndarray:
-    """Benjamini and Hochberg's, among the tested entries. The others get 1. Without a test all are NaN."""
-    from scipy.stats import false_discovery_control
-
+    """Among the tested entries. The others get 1. Without a test all are NaN."""
     if np.isnan(p_values).any():
         return p_values
     found = np.ones(p_values.shape)
-    found[tested] = false_discovery_control(p_values[tested])
+    found[tested] = benjamini_hochberg(p_values[tested])
     return found

@@ -48,7 +48,8 @@ _MIN_PATH_GAIN, _FLAT_STRENGTH = 1e-4, 2.5
 # The joint form. Each iteration factors a Gram matrix in cubic time.
 _MAX_JOINT_ROWS = 1000
 # A trial has so many rows and updates of w, and only the likely causes: those that are significant at this
-# level after a Bonferroni correction. It costs a thirtieth of the fit, and in simulations came within 3% of it.
+# level after a Bonferroni correction. In simulations it came within 3% of a fit that costs thirty times as
+# much.
 _TRIAL_ROWS, _TRIAL_ITERATIONS, _LIKELY_LEVEL = 340, 4, 0.05
 # The most that its error may be, as a share of the additive model's: if products were found, and if not.
 _TRIAL_LIMIT_WITH_PRODUCTS, _TRIAL_LIMIT = 1.05, 0.98
