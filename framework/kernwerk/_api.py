@@ -11,7 +11,7 @@ from kernwerk._distributed.devices import check_device
 from kernwerk._distributed.memory import check_memory
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning, check_choice, check_count, check_number
-from kernwerk._interfaces.data import Shape, Split
+from kernwerk._interfaces.data import Inputs, Shape, Split
 from kernwerk._interfaces.kernel import ClosedForm, Kernel
 from kernwerk._interfaces.loss import Loss, align
 from kernwerk._interfaces.model import Model, ModelFactory
@@ -44,6 +44,7 @@ __all__ = [
     "Dependence",
     "Encoding",
     "ImagePreprocessing",
+    "Inputs",
     "IntervalCalibration",
     "Kernel",
     "KernwerkError",

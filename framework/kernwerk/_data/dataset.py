@@ -15,10 +15,11 @@ from torch.utils import data as torch_data
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
 
 from kernwerk._arrays import as_plain, as_tensor
+from kernwerk._data.batches import ONE_TENSOR, BatchLayout, Forward
 from kernwerk._data.dependence import Dependence
 from kernwerk._data.images import ImagePreprocessing
 from kernwerk._data.lazy import LazySplit, Samples, check_fits
-from kernwerk._data.reading import Transfer, as_split, reseed, seeded, wrap_user_error
+from kernwerk._data.reading import Transfer, VaryingShapeError, reseed, seeded, wrap_user_error
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import SINGLE_PROCESS, Shape, Split
@@ -58,7 +59,8 @@ class Data:
             tell the rows of known groups from those of new ones.
         fix_typos: Whether to replace a training target that is plainly mistyped, as `clip_mistyped` does.
         continuous_groups: Whether the groups number the values of a continuous attribute in rising order.
-            With None, a run finds out whether groups with neighbouring numbers are alike.
+            With None, a run finds out whether groups with neighbouring numbers are alike. For (n, k) groups,
+            a tuple says it of each attribute.
     """
 
     shape: Shape
@@ -74,13 +76,17 @@ class Data:
     cv: str | Dependence = "auto"
     group_names: tuple[str, tuple[str, ...]] | None = None
     fix_typos: bool = True
-    continuous_groups: bool | None = None
+    continuous_groups: bool | tuple[bool, ...] | None = None
+    #: How the user's batches were read, which `predict` repeats.
+    _layout: BatchLayout | None = field(default=None, repr=False)
+    #: Once (n, k) groups have been numbered, the attributes of each number.
+    _attributes: torch.Tensor | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name, split in vars(self).items():
             if not isinstance(split, Split):
                 continue
-            if any(tensor.requires_grad or not tensor.is_cpu for tensor in split._tensors().values()):
+            if any(tensor.requires_grad or not tensor.is_cpu for tensor in split._tensors()):
                 vars(self)[name] = split._map_tensors(lambda tensor: tensor.detach().cpu())
 
     @staticmethod
@@ -112,21 +118,40 @@ class Dataset(ABC):
 
 
 @contextmanager
-def open_data(source: Any, seed: int, ranks: Ranks) -> Iterator[Data]:
-    """Load anything that `as_dataset` takes. A data module is torn down on exit."""
+def open_data(source: Any, seed: int, ranks: Ranks, forward: Forward | None = None) -> Iterator[Data]:
+    """Load what `as_dataset` takes, with the inputs for `forward`. A data module is torn down on exit."""
     dataset = as_dataset(source)
     if isinstance(dataset, DataAdapter):
-        with dataset.open(seed, ranks) as data:
+        with dataset.open(seed, ranks, forward) as data:
             yield data
     else:
-        yield _match_data_classes(dataset.load(seed), ranks)
+        yield _for_model(dataset.load(seed), forward, ranks)
 
 
-def as_dataset(source: Any) -> Dataset:
+def _for_model(data: Data, forward: Forward | None, ranks: Ranks) -> Data:
+    """Match the splits' classes, and leave them the inputs that the model takes."""
+    splits: dict[str, Any] = match_classes(data._splits, ranks)
+    if data.train._parts and not data.normalised:
+        raise KernwerkError("Several inputs reach the model as they are. Give the Data normalised=True.")
+    if forward is None or not data.normalised:
+        return replace(data, **splits)
+    layout = replace(data._layout or BatchLayout(), forward=forward)
+    for name, split in splits.items():
+        is_lazy = isinstance(split, LazySplit)
+        splits[name] = (
+            split._for_model(layout) if is_lazy else replace(split, inputs=layout.for_model(split.inputs))
+        )
+    train = splits["train"]
+    shape = replace(data.shape, parts=train._parts)
+    shape = replace(shape, inputs=train.input_shape) if data.train._parts else shape
+    return replace(data, shape=shape, **splits, _layout=layout)
+
+
+def as_dataset(source: Any, batch: Mapping[str, Any] | None = None) -> Dataset:
     """Wrap a `Data`, a torch Dataset, a DataLoader or a LightningDataModule as a `Dataset`."""
-    if isinstance(_check_source(source), Dataset):
+    if isinstance(_check_source(source), Dataset) and not batch:
         return source
-    return DataAdapter(lambda: source)
+    return DataAdapter(source._make if isinstance(source, DataAdapter) else lambda: source, batch)
 
 
 class DataAdapter(Dataset):
@@ -135,47 +160,70 @@ class DataAdapter(Dataset):
     The function is called under the run's seed, so it may draw a random split.
     """
 
-    def __init__(self, make: Callable[[], Any]) -> None:
-        self._make = make
+    def __init__(self, make: Callable[[], Any], batch: Mapping[str, Any] | None = None) -> None:
+        self._make, self._layout = make, BatchLayout.parse(batch)
 
     def load(self, seed: int) -> Data:
         with self.open(seed, SINGLE_PROCESS) as data:
             return data
 
     @contextmanager
-    def open(self, seed: int, ranks: Ranks) -> Iterator[Data]:
+    def open(self, seed: int, ranks: Ranks, forward: Forward | None = None) -> Iterator[Data]:
         is_first = _is_first_on_node(ranks)
         for turn in (is_first, not is_first):  # One rank a node goes first, as it may download.
             with ranks.failing_together(), seeded(seed):
                 if turn:
                     source = _check_source(self._make())
         if isinstance(source, Data | Dataset):
-            yield _match_data_classes(source if isinstance(source, Data) else source.load(seed), ranks)
+            if self._layout != BatchLayout():
+                raise KernwerkError(
+                    "This data has no batches whose items could be named. Leave their names out."
+                )
+            yield _for_model(source if isinstance(source, Data) else source.load(seed), forward, ranks)
             return
         module = _DataModuleAdapter(source) if _is_data_module(source) else None
         try:
+            layout = replace(self._layout, forward=forward)
             with seeded(seed):
-                given = module.loaders(ranks, seed) if module else [("train", source, None)]
-                splits = {name: wrap_as_split(each, transfer) for name, each, transfer in given}
+                given = [*module.loaders(ranks, seed)] if module else [("train", source, None)]
+            try:
+                splits = _read_labels(given, layout, seed, ranks)
+            except VaryingShapeError:  # As when a collate_fn pads each batch to its longest sample.
+                if forward in (None, ONE_TENSOR):
+                    raise
+                splits = _read_labels(given, layout := replace(layout, varies=True), seed, ranks)
             if module and module.has_batch_hooks:
                 warn(
                     "The data module's batch hooks are not stored with the model. Give predict the inputs as "
                     "those hooks leave them, or move what they do to all batches into the model."
                 )
-            for split in splits.values():
-                split._resident(ranks)  # The ranks share the pass that finds the targets.
-            yield _assemble(type(source).__name__, match_classes(splits, ranks))
+            yield _assemble(type(source).__name__, match_classes(splits, ranks), layout)
         finally:
             if module:
                 module.teardown()
 
 
-def wrap_as_split(source: Any, transfer: Transfer | None = None, workers: int | None = None) -> Samples:
+def _read_labels(
+    given: Sequence[tuple[str, Any, Transfer | None]], layout: BatchLayout, seed: int, ranks: Ranks
+) -> dict[str, Samples]:
+    with seeded(seed):
+        splits = {name: wrap_as_split(each, transfer, layout=layout) for name, each, transfer in given}
+    for split in splits.values():
+        split._resident(ranks)  # The ranks share the pass that finds the targets.
+    return splits
+
+
+def wrap_as_split(
+    source: Any,
+    transfer: Transfer | None = None,
+    workers: int | None = None,
+    layout: BatchLayout | None = None,
+) -> Samples:
     """Wrap a torch Dataset or a DataLoader as a split."""
     if isinstance(source, Split | LazySplit):
         return source
     if type(source) is TensorDataset and len(source):
-        return as_split([tensor.detach().cpu() for tensor in source.tensors])
+        return (layout or BatchLayout()).split([tensor.detach().cpu() for tensor in source.tensors])
     loader = source if isinstance(source, DataLoader) else None
     dataset = source if loader is None else loader.dataset
     if isinstance(dataset, IterableDataset):
@@ -183,7 +231,7 @@ def wrap_as_split(source: Any, transfer: Transfer | None = None, workers: int | 
         if loader is not None:
             size = loader.batch_size
             source = DataLoader(source, size, True, collate_fn=loader.collate_fn, drop_last=loader.drop_last)
-    return LazySplit(source, workers=workers, _transfer=transfer)
+    return LazySplit(source, workers=workers, _transfer=transfer, _layout=layout)
 
 
 def _check_source(source: Any) -> Any:
@@ -198,15 +246,21 @@ def _check_source(source: Any) -> Any:
     return source
 
 
-def _assemble(name: str, splits: dict[str, Samples]) -> Data:
+def _assemble(name: str, splits: dict[str, Samples], layout: BatchLayout) -> Data:
     """Assemble `Data` whose inputs are not standardised, just as under plain Lightning."""
-    shape = _infer_shape(splits)
+    shape = replace(
+        _infer_shape(splits), parts=splits["train"]._parts, multilabel=layout.task == "multilabel"
+    )
+    if len(layout.target) == shape.n_outputs and not shape.classification:
+        shape = replace(shape, outputs=tuple(map(str, layout.target)))
     targets = "numeric targets" if shape.n_outputs > 1 else "numeric target"
-    outputs = "classes" if shape.classification else targets
-    note = f"Data: {name}, with inputs of {shape.inputs} and {shape.n_outputs} {outputs}."
+    outputs = "classes" if shape.classification else "labels" if shape.multilabel else targets
+    parts = ", ".join(f"{key} ({dtype})" if isinstance(key, str) else dtype for key, dtype, _ in shape.parts)
+    inputs = f"the inputs {parts}," if parts else f"inputs of {shape.inputs}"
+    note = f"Data: {name}, with {inputs} and {shape.n_outputs} {outputs}."
     logging.getLogger("kernwerk").info(note)
-    validation, target = splits.get("validation"), splits.get("target")
-    return Data(shape, splits["train"], target=target, notes=[note], validation=validation, normalised=True)
+    others: dict[str, Any] = {name: splits.get(name) for name in ("validation", "target")}
+    return Data(shape, splits["train"], **others, notes=[note], normalised=True, _layout=layout)
 
 
 def _materialise(stream: Any) -> list[Any]:
@@ -347,11 +401,6 @@ class _DataModuleAdapter:
             raise wrap_user_error(error, f"{type(self._module).__name__}.{name}") from error
         finally:
             self._module.trainer = previous
-
-
-def _match_data_classes(data: Data, ranks: Ranks) -> Data:
-    splits: dict[str, Any] = match_classes(data._splits, ranks)
-    return replace(data, **splits)
 
 
 def match_classes(splits: Mapping[str, Samples], ranks: Ranks) -> dict[str, Samples]:

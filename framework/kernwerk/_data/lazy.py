@@ -12,11 +12,20 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from kernwerk._arrays import as_tensor
+from kernwerk._data.batches import ONE_TENSOR, BatchLayout
 from kernwerk._data.reading import BatchDataset, BatchReader, ReadSpec, SeededSampler, Transfer
 from kernwerk._distributed.memory import check_memory
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
-from kernwerk._interfaces.data import SINGLE_PROCESS, Epoch, Split, bytes_of, concatenate, hold_out_indices
+from kernwerk._interfaces.data import (
+    SINGLE_PROCESS,
+    Epoch,
+    Split,
+    bytes_of,
+    concatenate,
+    hold_out_indices,
+    tensors_of,
+)
 from kernwerk.utils import permutation
 
 # The size of `LazySplit.sample`. Enough to fit a loss on, and small beside a model.
@@ -76,11 +85,13 @@ class LazySplit:
         key: str | None = None,
         _transfer: Transfer | None = None,
         _items_per_worker: int = 0,
+        _layout: BatchLayout | None = None,
     ) -> None:
         loader = dataset if isinstance(dataset, DataLoader) else None
         items: Any = dataset if loader is None else loader.dataset
         _check_dataset(items, {"augmented": augmented, "targets": targets}, workers)
         self._spec = _read_spec(items, items if augmented is None else augmented, loader, workers, _transfer)
+        self._spec = replace(self._spec, layout=_layout or BatchLayout())
         self._sampler = None if loader is None else SeededSampler(loader)
         #: Each sample's index in the data set.
         self._indices = np.arange(len(items)) if self._sampler is None else self._sampler.indices
@@ -92,11 +103,13 @@ class LazySplit:
 
         # A hook or collate_fn may not work on a single sample.
         first = self._read_one(self._indices[: 1 if self._sampler is None else self._sampler.batch_size])
-        self.input_shape = tuple(first.inputs.shape[1:])
+        self.input_shape, self._parts = first.input_shape, first._parts
         self._spec = replace(self._spec, input_shape=self.input_shape, items_per_worker=_items_per_worker)
         # At least 4 bytes a value, since integers will become float32.
-        self._row_bytes = max(first.inputs[0].numel(), 1) * max(first.inputs.element_size(), 4)
-        self._layout = _label_layout(first)
+        self._row_bytes = sum(
+            max(t[0].numel(), 1) * max(t.element_size(), 4) for t in tensors_of(first.inputs)
+        )
+        self._label_layout = _label_layout(first)
         #: The targets and groups, beside inputs without columns. None until they are needed.
         self._labels: Split | None = None
         if targets is not None and first.groups is None:
@@ -111,7 +124,7 @@ class LazySplit:
     @property
     def groups(self) -> Tensor | None:
         """The groups, (n,), or None if the items have no groups."""
-        return self._resident().groups if self._layout[1] else None
+        return self._resident().groups if self._label_layout[1] else None
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -153,14 +166,18 @@ class LazySplit:
         advice = "Use a solver that takes batches, such as solver=gradient, or fewer or smaller rows."
         with ranks.failing_together():
             check_fits(len(self), self._row_bytes, advice)
-        whole: dict[str, Tensor] = {}
+        whole: list[Tensor] = []
         spans = self._eval_spans()
         for batch, span in zip(self._read(spans, ranks), spans, strict=True):
-            for name, part in batch._tensors().items():
-                if name not in whole:
-                    whole[name] = part.new_empty(len(self), *part.shape[1:])
-                whole[name][span] = part
-        return Split(**whole, blocks=None if self.blocks is None else self.blocks.to(whole["inputs"].device))
+            whole = whole or [part.new_empty(len(self), *part.shape[1:]) for part in batch._tensors()]
+            if [part.shape[1:] for part in batch._tensors()] != [part.shape[1:] for part in whole]:
+                (batch,) = self._read([slice(None)])  # Only the user's collate_fn knows how to pad them.
+                whole = batch._tensors()
+                break
+            for joined, part in zip(whole, batch._tensors(), strict=True):
+                joined[span] = part
+        blocks = None if self.blocks is None else self.blocks.to(whole[0].device)
+        return replace(batch._with_tensors(whole), blocks=blocks)
 
     def map_inputs(self, function: Callable[[Tensor], Tensor], ranks: Ranks = SINGLE_PROCESS) -> Tensor:
         """`Split.map_inputs`, a batch at a time. The results are on the CPU."""
@@ -174,7 +191,7 @@ class LazySplit:
         """A hash of the item indices, the targets, the groups, and the `key` or else a few inputs."""
         tensors = [torch.from_numpy(self._indices), self.targets, self.groups]
         if self._key is None:
-            tensors.append(self._read_one(self._indices[:: -(-len(self) // _PROBED_SAMPLES)]).inputs)
+            tensors += tensors_of(self._read_one(self._indices[:: -(-len(self) // _PROBED_SAMPLES)]).inputs)
         digest = hashlib.sha256((self._key or "").encode(errors="backslashreplace"))
         for tensor in tensors:
             if tensor is not None:
@@ -210,6 +227,19 @@ class LazySplit:
         split._labels = convert(self._resident())
         return split
 
+    def _for_model(self, layout: BatchLayout) -> Self:
+        """The samples with the inputs that a model takes."""
+        if not self._parts and layout.forward == ONE_TENSOR:
+            return self
+        split = copy(self)
+        split._spec = replace(
+            self._spec, layout=replace(self._spec.layout, forward=layout.forward), input_shape=None
+        )
+        first = split._read_one(self._indices[: 1 if self._sampler is None else self._sampler.batch_size])
+        split.input_shape, split._parts = first.input_shape, first._parts
+        split._spec = replace(split._spec, input_shape=split.input_shape)
+        return split
+
     def _with_blocks(self, blocks: Tensor) -> Self:
         split = copy(self)
         split.blocks = blocks
@@ -224,7 +254,7 @@ class LazySplit:
 
     def _is_random(self) -> bool:
         first, second = (self._read_one(self._indices[:_PROBED_SAMPLES], seed) for seed in (0, 1))
-        return not torch.equal(first.inputs, second.inputs)
+        return not all(map(torch.equal, tensors_of(first.inputs), tensors_of(second.inputs)))
 
     def _identity(self) -> list[bytes | memoryview]:
         return [self.fingerprint().encode()]
@@ -251,7 +281,7 @@ class LazySplit:
     def _collect_labels(self, batches: Iterator[Split]) -> Split:
         labels = []
         for batch in batches:
-            if _label_layout(batch) != self._layout:
+            if _label_layout(batch) != self._label_layout:
                 raise KernwerkError(
                     f"The items of {type(self._spec.items.dataset).__name__} differ in their targets or "
                     "groups. Give all targets one type and shape, and a group to all items or to none."

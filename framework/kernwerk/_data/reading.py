@@ -1,14 +1,14 @@
 """Reads the batches of a torch data set through a DataLoader, so that seed and epoch alone decide them.
 
-`BatchReader` reads an `Epoch` with a seed for each item, `as_split` converts what the items collate to, and
-`SeededSampler` takes the order from a user's DataLoader.
+`BatchReader` reads an `Epoch` with a seed for each item, a `BatchLayout` converts what the items collate to,
+and `SeededSampler` takes the order from a user's DataLoader.
 """
 
 import multiprocessing
 import pickle
 import random
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -29,26 +29,23 @@ from torch.utils.data import (
     get_worker_info,
 )
 
-from kernwerk._arrays import as_tensor
+from kernwerk._data.batches import BatchLayout
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
-from kernwerk._interfaces.data import SINGLE_PROCESS, Epoch, Split
+from kernwerk._interfaces.data import SINGLE_PROCESS, Epoch, Inputs, Split, tensors_of
 
 CPU = torch.device("cpu")
 
 #: A data module's batch hooks: (batch, device, the epoch or None outside training) -> batch.
 Transfer = Callable[[Any, torch.device, int | None], Any]
 
-_KEYS = {
-    "inputs": ("input", "inputs", "x", "image", "images", "pixel_values", "features"),
-    "targets": ("target", "targets", "y", "label", "labels"),
-    "groups": ("group", "groups", "domain"),
-}
-_ADVICE = "Return (input, target) or (input, target, group) from the data set, or from a collate_fn."
-
 _ORDER_SEED_KEY = 1  # Keeps these seeds apart from those of the items.
 # Stops the redrawing for a sampler that yields almost only held-out items. Heuristic.
 _MAX_DRAWS = 100
+
+
+class VaryingShapeError(KernwerkError):
+    """The inputs of two batches differ in shape."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +116,8 @@ class ReadSpec:
     #: Further arguments of the DataLoader, which apply where there are workers.
     worker_options: dict[str, Any] = field(default_factory=dict)
     transfer: Transfer | None = None
-    #: The shape of one input, once it is known.
+    layout: BatchLayout = field(default_factory=BatchLayout)
+    #: The shape of one input, once it is known. Those of `Inputs` may vary.
     input_shape: tuple[int, ...] | None = None
     #: Applied to each batch last, in turn.
     conversions: tuple[Callable[[Split], Split], ...] = ()
@@ -224,22 +222,23 @@ class BatchReader:
         if spec.transfer is not None:
             with seeded(int(_derive_seeds(1, int(request.seeds[0]))[0]), device):
                 batch = spec.transfer(batch, device, request.epoch)
-        split = as_split(batch)
+        split = spec.layout.split(batch)
         if len(split) != len(request):
             raise KernwerkError(
                 f"{len(request)} items of {name} gave a batch of {len(split)} rows. A collate_fn or "
                 "hook must keep one row for each item; leave items out with a Subset."
             )
-        if spec.input_shape not in (None, split.inputs.shape[1:]):
-            raise KernwerkError(
-                f"Item {request.indices[0]} of {name} has inputs of {tuple(split.inputs.shape[1:])}, and the "
-                f"first item {spec.input_shape}. Give all inputs one shape, in training too."
+        if not isinstance(split.inputs, Inputs) and spec.input_shape not in (None, split.input_shape):
+            raise VaryingShapeError(
+                f"Item {request.indices[0]} of {name} has inputs of {split.input_shape}, and the first item "
+                f"{spec.input_shape}. Give all inputs one shape, in training too."
             )
-        if not split.inputs.sum().isfinite():  # The sum is quick, but may also have overflowed.
-            items = request.indices[(~split.inputs.isfinite()).flatten(1).any(1).cpu().numpy()]
-            if len(items):
+        for tensor in filter(Tensor.is_floating_point, tensors_of(split.inputs)):
+            if tensor.sum().isfinite():  # The sum is quick, but may also have overflowed.
+                continue
+            for item in request.indices[(~tensor.isfinite()).reshape(len(split), -1).any(1).cpu().numpy()]:
                 raise KernwerkError(
-                    f"Item {items[0]} of {name} holds NaN or infinity. Fill those values or remove the item."
+                    f"Item {item} of {name} holds NaN or infinity. Fill those values or remove the item."
                 )
         return split._map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
 
@@ -259,53 +258,6 @@ def workers_fork(context: Any = None) -> bool:
     """Whether workers are copies of this process. On Windows and macOS they start anew, by default."""
     method = (context or multiprocessing).get_start_method(allow_none=True)  # Or asking would fix it.
     return (method or multiprocessing.get_all_start_methods()[0]) == "fork"
-
-
-def as_split(batch: Any) -> Split:
-    """One integer a sample is a class index. Other targets become (n, outputs) floats."""
-    parts = _by_key(batch) if isinstance(batch, Mapping) else batch
-    if not isinstance(parts, tuple | list) or len(parts) not in (2, 3):
-        found = f"{len(parts)} parts" if isinstance(parts, tuple | list) else f"one {type(parts).__name__}"
-        raise KernwerkError(f"A batch of the data consists of {found}. {_ADVICE}")
-    inputs, targets, *rest = (_tensor(name, part) for name, part in zip(_KEYS, parts, strict=False))
-    targets = targets.reshape(len(targets), -1)
-    if not targets.is_floating_point():
-        targets = targets[:, 0].long() if targets.shape[1] == 1 else targets.double()
-    groups = _as_groups(rest[0]) if rest else None
-    return Split(inputs[:, None] if inputs.ndim == 1 else inputs, targets, groups)
-
-
-def _as_groups(part: Tensor) -> Tensor:
-    is_valid = part.isfinite() if part.is_floating_point() else part >= 0
-    if part.numel() != len(part) or not is_valid.all():
-        raise KernwerkError(
-            "An item's third part is its group, and must be one whole number from 0 up, or one finite float."
-        )
-    return part.flatten() if part.is_floating_point() else part.flatten().long()
-
-
-def _by_key(batch: Mapping[Any, Any]) -> list[Any]:
-    found = [[key for key in batch if str(key).lower() in names] for names in _KEYS.values()]
-    inputs, targets, groups = map(len, found)
-    # A further key, such as a mask, may be meant for the model, which would not get it.
-    if inputs != 1 or targets != 1 or groups > 1 or len(batch) != 2 + groups:
-        raise KernwerkError(
-            f"A batch has the keys {', '.join(map(str, batch))}, which do not tell one input and one target. "
-            f"{_ADVICE}"
-        )
-    return [batch[keys[0]] for keys in found if keys]
-
-
-def _tensor(name: str, part: Any) -> Tensor:
-    if isinstance(part, np.ndarray) and part.dtype.kind in "biuf":
-        part = as_tensor(part)
-    if not isinstance(part, Tensor) or part.ndim == 0:
-        text = isinstance(part, tuple | list) and all(isinstance(value, str) for value in part)
-        raise KernwerkError(
-            f"A batch's {name} are {'text' if text else f'a {type(part).__name__}'}, not one tensor with a "
-            f"row for each item. Return a number or one tensor for each item's {name[:-1]}."
-        )
-    return part
 
 
 class SeededSampler:

@@ -12,7 +12,7 @@ from kernwerk._arrays import as_tensor, paired_tensors
 from kernwerk._data.lazy import Samples
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
-from kernwerk._interfaces.data import Split
+from kernwerk._interfaces.data import Inputs, Split
 
 # Keeps each float64 intermediate at 32 MB.
 _MAX_CHUNK_VALUES = 2**22
@@ -59,6 +59,8 @@ class Scaler:
 
     def apply(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         """Standardise (n, ...) samples. The result has this dtype, and their shape and device."""
+        if isinstance(values, Inputs):  # They are never standardised, and integers stay integers.
+            return values.map(lambda each: each.to(dtype) if each.is_floating_point() else each)
         (values,) = paired_tensors(values=values)
         mean, scale = self.mean.to(values.device), self.scale.to(values.device)
         parts = [(part - mean).div_(scale).to(dtype) for part in _chunks(values)]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,8 @@ from kernwerk.utils import permutation
 SINGLE_PROCESS = Ranks()
 
 T = TypeVar("T")
+#: A keyword or a position.
+Key = str | int
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,23 @@ class Shape:
         outputs: A name for each output: the target columns, or the class labels.
         classification: Whether the outputs are classes.
         columns: The names of the input columns, or None if they have no names.
+        multilabel: Whether each output is a label that a sample has (1) or lacks (0).
+        parts: If the inputs come as `Inputs`, each one's keyword or position, dtype, and shape in the first
+            batch. `inputs` is then the shape of the first of them.
     """
 
     inputs: tuple[int, ...]
     outputs: tuple[str | int | float, ...]
     classification: bool = False
     columns: tuple[str, ...] | None = None
+    # A run's fingerprint includes the `repr`, which must stay that of earlier formats.
+    multilabel: bool = field(default=False, repr=False)
+    parts: tuple[tuple[Key, str, tuple[int, ...]], ...] = field(default=(), repr=False)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether an input is a row of numbers, as a table's is, so that distances have meaning."""
+        return len(self.inputs) == 1 and not self.parts
 
     @property
     def n_features(self) -> int:
@@ -48,6 +61,85 @@ class Shape:
         return len(self.outputs)
 
 
+class Inputs:
+    """Several tensors that make up the inputs of n samples, and that are indexed and moved as one.
+
+    They stand in a `Split` in place of its tensor of inputs, and reach a user's own module with their dtypes.
+    A single tensor comes in this form if it holds indices such as tokens, or changes shape between batches.
+
+    Args:
+        tensors: Each is (n, ...). A key is a keyword of the module's `forward`, or a position from 0.
+
+    Examples:
+        >>> inputs = Inputs({"ids": torch.ones(5, 3, dtype=torch.long), "age": torch.zeros(5)})
+        >>> inputs[:2].call(lambda ids, age: ids.sum(1) + age)
+        tensor([3., 3.])
+    """
+
+    #: Only the samples form an axis.
+    ndim = 1
+
+    def __init__(self, tensors: Mapping[Key, Tensor]) -> None:
+        self.tensors = dict(tensors)
+        lengths = {key: each.shape[0] for key, each in self.tensors.items()}
+        if len(lengths) != 1 and len({*lengths.values()}) != 1:
+            raise KernwerkError(
+                f"Each input needs a row for each sample, but their lengths are {lengths}. Leave the others "
+                "out of data.inputs."
+            )
+
+    def __len__(self) -> int:
+        return len(self._first)
+
+    def __getitem__(self, rows: Tensor | slice) -> Inputs:
+        return self.map(lambda tensor: tensor[rows])
+
+    @property
+    def device(self) -> torch.device:
+        """Where the tensors are."""
+        return self._first.device
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all tensors."""
+        return sum(each.nbytes for each in self.tensors.values())
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Inputs:
+        """Apply a function to each tensor."""
+        return Inputs({key: function(each) for key, each in self.tensors.items()})
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> Inputs:
+        """The same inputs on a device."""
+        return self.map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def call(self, function: Callable[..., T]) -> T:
+        """Call a module or function with the tensors, each at its position or under its keyword."""
+        positional = (each for key, each in self.tensors.items() if isinstance(key, int))
+        return function(*positional, **{k: each for k, each in self.tensors.items() if isinstance(k, str)})
+
+    @property
+    def _first(self) -> Tensor:
+        return next(iter(self.tensors.values()))
+
+
+def tensors_of(inputs: Tensor | Inputs) -> list[Tensor]:
+    return [*inputs.tensors.values()] if isinstance(inputs, Inputs) else [inputs]
+
+
+def parts_of(inputs: Tensor | Inputs) -> tuple[tuple[Key, str, tuple[int, ...]], ...]:
+    """As in `Shape`."""
+    named = inputs.tensors.items() if isinstance(inputs, Inputs) else ()
+    return tuple((key, str(each.dtype).removeprefix("torch."), tuple(each.shape[1:])) for key, each in named)
+
+
+def as_one_tensor(inputs: Tensor | Inputs) -> Tensor:
+    """`Inputs` side by side as (n, values) floats, for what compares samples."""
+    if isinstance(inputs, Tensor):
+        return inputs
+    parts = [each.reshape(len(each), -1) for each in inputs.tensors.values()]
+    return torch.cat([each if each.is_floating_point() else each.float() for each in parts], 1)
+
+
 @dataclass(frozen=True)
 class Split:
     """n samples in memory. Indexing with a slice, a mask or indices gives another `Split`.
@@ -56,11 +148,12 @@ class Split:
     A `LazySplit` has the same methods for samples that are read on demand.
 
     Attributes:
-        inputs: The inputs, (n, *input_shape).
+        inputs: The inputs, (n, *input_shape). For a user's own module they may be `Inputs`.
         targets: Numbers, (n, outputs), or class indices, (n,). A solver gets classes one-hot.
         groups: Each sample's group, such as its season or site, as (n,) integers from 0 or a categorical
             column. Floats are the values of an attribute, such as an age, which a run numbers as it does a
-            table's column. None without groups.
+            table's column. (n, k) floats are k sensitive attributes, which never decide how rows are held
+            out. None without groups.
         features: The model's learned features, (n, features), if the loss needs them. See `Problem.forward`.
         weights: What each training sample counts for, (n,) and positive. Only a solver with `takes_weights`
             accepts them.
@@ -76,12 +169,14 @@ class Split:
 
     def __post_init__(self) -> None:
         parts = self.inputs, self.targets, self.groups, self.features, self.weights, self.blocks
-        if not all(part is None or isinstance(part, Tensor) for part in parts):
+        if not all(part is None or isinstance(part, Tensor | Inputs) for part in parts):
             self._to_tensors()
         if len(self.inputs) != len(self.targets):
             raise KernwerkError(f"A split has {len(self.inputs)} inputs but {len(self.targets)} targets.")
         for name, labels in (("groups", self.groups), ("blocks", self.blocks)):
-            if labels is not None and labels.shape != (len(self),):
+            if labels is not None and (
+                labels.shape[:1] != (len(self),) or labels.ndim > 1 + (name == "groups")
+            ):
                 raise KernwerkError(f"A split has {len(self)} rows but {name} of {tuple(labels.shape)}.")
         if self.weights is not None and (
             self.weights.shape != (len(self),) or not (self.weights.isfinite() & (self.weights > 0)).all()
@@ -89,6 +184,9 @@ class Split:
             raise KernwerkError(f"A split has {len(self)} rows. Give each a positive weight, or give none.")
 
     def _to_tensors(self) -> None:
+        if isinstance(self.inputs, Inputs):
+            vars(self).update(vars(Split(**vars(self) | {"inputs": self.inputs._first})), inputs=self.inputs)
+            return
         given = dict(zip(vars(self), pair_rows(**vars(self)), strict=True))
         for name in ("groups", "blocks"):
             if is_categorical(as_plain(given[name])):
@@ -116,7 +214,7 @@ class Split:
     @property
     def input_shape(self) -> tuple[int, ...]:
         """The shape of one input."""
-        return tuple(self.inputs.shape[1:])
+        return tuple(tensors_of(self.inputs)[0].shape[1:])
 
     def __getitem__(self, rows: Tensor | slice) -> Split:
         optional = self.groups, self.features, self.weights, self.blocks
@@ -164,12 +262,23 @@ class Split:
             return ranks.first(found.cpu()).to(found.device)
         return ranks.gather(function(self.inputs[ranks.share(len(self))]))
 
-    def _tensors(self) -> dict[str, Tensor]:
-        """The fields that are not None."""
-        return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
+    def _fields(self) -> dict[str, Any]:
+        """Those that are not None."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for value in self._fields().values() for tensor in tensors_of(value)]
 
     def _map_tensors(self, function: Callable[[Tensor], Tensor]) -> Split:
-        return Split(**{name: function(tensor) for name, tensor in self._tensors().items()})
+        mapped: Any = {
+            k: v.map(function) if isinstance(v, Inputs) else function(v) for k, v in self._fields().items()
+        }
+        return Split(**mapped)
+
+    def _with_tensors(self, tensors: Sequence[Tensor]) -> Split:
+        """A split with the same fields, from tensors in the order of `_tensors`."""
+        given = iter(tensors)
+        return self._map_tensors(lambda _: next(given))
 
     # The framework asks the rest of `Split` and `LazySplit` alike, so that both take one path.
 
@@ -179,6 +288,11 @@ class Split:
     _is_augmented: ClassVar[bool] = False
     #: Validation keeps no graph, so its batches can be large.
     _eval_batch_size: ClassVar[int] = 1024
+
+    @property
+    def _parts(self) -> tuple[tuple[Key, str, tuple[int, ...]], ...]:
+        """As in `Shape`."""
+        return parts_of(self.inputs)
 
     @property
     def _indices(self) -> np.ndarray:
@@ -214,7 +328,7 @@ class Split:
 
     def _identity(self) -> list[bytes | memoryview]:
         """The bytes that a run hashes, to check that it resumes on the same data."""
-        return [bytes_of(tensor) for tensor in self._tensors().values()]
+        return [bytes_of(tensor) for tensor in self._tensors()]
 
 
 @dataclass(frozen=True)
@@ -252,8 +366,9 @@ class TensorReader:
 
 def concatenate(splits: Sequence[Split]) -> Split:
     """Join splits that have the same fields."""
-    names = splits[0]._tensors()
-    return Split(**{name: torch.cat([getattr(split, name) for split in splits]) for name in names})
+    return splits[0]._with_tensors(
+        [*map(torch.cat, zip(*(split._tensors() for split in splits), strict=True))]
+    )
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

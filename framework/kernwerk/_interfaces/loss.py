@@ -1,6 +1,7 @@
 """What a loss implements, and how a torch loss or any function of (prediction, target) becomes one."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
-from kernwerk._interfaces.data import Split
+from kernwerk._interfaces.data import Split, as_one_tensor
 from kernwerk.utils import is_outdated
 
 # The batches that `matching_weight` averages over. The weight need only be rough.
@@ -43,7 +44,10 @@ class Loss(nn.Module):
         needs_groups: `forward` takes a further argument `groups`, the (n,) group index of each sample.
         continuous_groups: Set by a run: whether those indices number the values of a continuous attribute in
             rising order, so that close ones are alike.
-        coded_inputs: Set by a run: whether the inputs, which it gives as floats, are codes such as tokens.
+        attributes: Set by a run whose data has k sensitive attributes: their (groups, k) values for each
+            group index. `continuous_groups` is then a tuple of k. Otherwise None.
+        coded_inputs: Set in training: whether the model's inputs are codes such as tokens. A loss that spans
+            the batch then gets the model's features, detached, as its `inputs`.
         needs_features: `forward` and `fit` take a further argument `features`, the model's (n, features)
             representation.
         monitored: The default metric for early stopping, "validation_loss" or "validation_error". None means
@@ -58,7 +62,8 @@ class Loss(nn.Module):
     min_batch_size: int = 1
     needs_classes: bool = False
     needs_groups: bool = False
-    continuous_groups: bool = False
+    continuous_groups: bool | tuple[bool, ...] = False
+    attributes: Tensor | None = None
     coded_inputs: bool = False
     needs_features: bool = False
     monitored: str | None = None
@@ -149,6 +154,31 @@ def loss_on(loss: Loss, prediction: Tensor, batch: Split) -> Tensor:
     """Evaluate the loss, passing `groups` and `features` if it needs them."""
     groups = {"groups": batch.groups} if loss.needs_groups else {}
     return loss(prediction, batch.targets, batch.inputs, **groups, **_features_for(loss, batch))
+
+
+def reads_features(loss: Loss) -> bool:
+    return loss.needs_features or (loss.coded_inputs and loss.spans_batch)
+
+
+def for_loss(loss: Loss, batch: Split, features: Tensor | None) -> Split:
+    """The batch with the model's features, and with one tensor as its inputs."""
+    if features is None and isinstance(batch.inputs, Tensor):
+        return batch
+    if features is None or not (loss.coded_inputs and loss.spans_batch):
+        return replace(batch, inputs=as_one_tensor(batch.inputs), features=features)
+    if len(features) != len(batch):
+        raise KernwerkError(
+            f"On tokens, this loss compares the model's features, but those have {len(features)} rows for "
+            f"{len(batch)} samples. Set the model's feature_layer to a layer that gives one row for each."
+        )
+    return replace(batch, inputs=features.detach(), features=features)
+
+
+def tell_losses(loss: Loss, **facts: Any) -> None:
+    """Set attributes of the loss, and of each loss inside it."""
+    for part in loss.modules():
+        if isinstance(part, Loss):
+            vars(part).update(facts)
 
 
 def fit_loss(loss: Loss, prediction: Tensor, batch: Split) -> None:

@@ -1,7 +1,7 @@
 """What a model implements, how any `nn.Module` becomes one, and how one is run, restored and tapped."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any, Self, cast
@@ -10,12 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from kernwerk._errors import KernwerkError
-from kernwerk._interfaces.data import Shape, Split
+from kernwerk._interfaces.data import Inputs, Shape, Split, tensors_of
 from kernwerk.report import Block
 from kernwerk.utils import is_outdated
 
 # Limits on a chunk. A convolutional network's activations are some 20 times as large as its images.
 _MAX_CHUNK_SAMPLES, _MAX_CHUNK_VALUES = 1024, 2**22
+
+# A token becomes a vector, and a transformer holds several of those for it.
+_VALUES_OF_A_TOKEN = 256
+_CALL_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
 
 _TAP = "_feature_tap"
 
@@ -131,6 +135,11 @@ class ModelFactory:
     def __call__(self, shape: Shape) -> Model:
         return self.cls(shape, **self.arguments)
 
+    @property
+    def module_class(self) -> type | None:
+        """The class of the user's own module, if it is known before the module is built."""
+        return None
+
     def for_restoring(self, shape: Shape) -> Model:
         """Build the model with `Model.for_restoring`, to load a checkpoint into."""
         return self.cls.for_restoring(shape, **self.arguments)
@@ -142,7 +151,12 @@ class ModuleAdapter(Model):
     def __init__(self, shape: Shape, module: nn.Module, feature_layer: str | None = None) -> None:
         super().__init__(shape)
         self.module, self._feature_layer = module, feature_layer
-        self._dry_run()
+        #: How a single input of integers reaches the module.
+        self._form: str | None = None
+        if not shape.parts:
+            self.try_on(self._zeros())
+        elif len(shape.parts) == 1 and "int" in shape.parts[0][1]:
+            self._choose_form(Inputs({shape.parts[0][0]: self._zeros().long()}))
 
     @property
     def feature_layer(self) -> nn.Module | None:
@@ -152,16 +166,16 @@ class ModuleAdapter(Model):
     def default_lr(self) -> float | None:
         return getattr(self.module, "default_lr", None)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        outputs, width = self.module(inputs), self.shape.n_outputs
-        if not isinstance(outputs, Tensor):
-            raise KernwerkError(
-                f"{type(self.module).__name__} returns a {type(outputs).__name__}. Make it return one tensor."
+    def forward(self, inputs: Tensor | Inputs) -> Tensor:
+        if self._form and isinstance(inputs, Inputs):
+            inputs = inputs.map(
+                lambda x: x.squeeze(1) if self._form == "vector" else x.to(self._like().dtype)
             )
+        outputs, width = call_module(self.module, inputs), self.shape.n_outputs
         if width == 1 and outputs.ndim == 1:
             outputs = outputs[:, None]
-        if outputs.shape[1:] != (width,) or outputs.shape[0] != inputs.shape[0]:
-            each = "class" if self.shape.classification else "target"
+        if outputs.shape[1:] != (width,) or outputs.shape[0] != tensors_of(inputs)[0].shape[0]:
+            each = "class" if self.shape.classification else "label" if self.shape.multilabel else "target"
             raise KernwerkError(
                 f"{type(self.module).__name__} gives outputs of shape {tuple(outputs.shape)} for "
                 f"{len(inputs)} samples, not {(len(inputs), width)}. Give its last layer one output for "
@@ -174,23 +188,77 @@ class ModuleAdapter(Model):
         return cast(nn.Sequential, self.module) if is_sequence else [self.module]
 
     @torch.no_grad()
-    def _dry_run(self) -> None:
-        """Initialise lazy layers before an optimiser sees them, and detect a shape mismatch early."""
-        like = next((p for p in self.parameters() if p.is_floating_point()), torch.empty(0))
+    def try_on(self, inputs: Tensor | Inputs) -> None:
+        """Initialise lazy layers before an optimiser sees them, and detect a mismatch early."""
         try:
             with evaluating(self):
-                self(torch.zeros(2, *self.shape.inputs, dtype=like.dtype, device=like.device))
+                self(inputs.to(self._like().device))
         except KernwerkError:
             raise
-        except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
-            expected = ", ".join(map(str, ("samples", *self.shape.inputs)))
+        except _CALL_ERRORS as error:
+            expected = f"inputs of shape ({', '.join(map(str, ('samples', *self.shape.inputs)))})"
             advice = "Size its first layer for them, or use a lazy one such as torch.nn.LazyLinear."
-            if any(isinstance(layer, nn.Embedding) for layer in self.modules()):
-                advice = "Inputs come as floats, so give an embedding inputs.long()."
+            if isinstance(inputs, Inputs):
+                parts = (f"{k}: {each.dtype} of {tuple(each.shape)}" for k, each in inputs.tensors.items())
+                expected = f"the inputs {{{', '.join(parts)}}}"
+                advice = "data.inputs chooses among a batch's items." if isinstance(error, TypeError) else ""
+            elif has_embedding(self):
+                advice = (
+                    "Only int32 and int64 inputs of your own data keep their dtype, so call inputs.long()."
+                )
             raise KernwerkError(
-                f"{type(self.module).__name__} must take inputs of shape ({expected}), but gave: "
-                f"{' '.join(str(error).split()).removesuffix('.')}. {advice}"
+                f"{type(self.module).__name__} must take {expected}, but gave: "
+                f"{' '.join(str(error).split()).removesuffix('.')}. {advice}".rstrip()
             ) from error
+
+    def _choose_form(self, zeros: Inputs) -> None:
+        """An embedding may want one index a sample as a vector, and a linear layer wants floats."""
+        for self._form in (None, "vector", "floats"):
+            with suppress(KernwerkError):
+                return self.try_on(zeros)
+        self._form = None
+
+    def _like(self) -> Tensor:
+        return next((p for p in self.parameters() if p.is_floating_point()), torch.empty(0))
+
+    def _zeros(self) -> Tensor:
+        return torch.zeros(2, *self.shape.inputs, dtype=self._like().dtype, device=self._like().device)
+
+
+def call_module(module: nn.Module, inputs: Tensor | Inputs) -> Tensor:
+    """Any module's outputs. Of a result with `logits`, as Hugging Face's models give, it is those."""
+    outputs = (
+        inputs.call(module)
+        if isinstance(inputs, Inputs) and not isinstance(module, Model)
+        else module(inputs)
+    )
+    if isinstance(outputs, Tensor):
+        return outputs
+    logits = outputs.get("logits") if isinstance(outputs, Mapping) else getattr(outputs, "logits", None)
+    if not isinstance(logits, Tensor):
+        raise KernwerkError(
+            f"{type(module).__name__} returns a {type(outputs).__name__}. Make it return one tensor."
+        )
+    return logits
+
+
+def has_embedding(model: nn.Module) -> bool:
+    return any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in model.modules())
+
+
+def takes_codes(model: nn.Module, inputs: Tensor | Inputs) -> bool:
+    """Whether some input holds codes such as tokens, which the model looks up and which have no distances."""
+    tensors = (each for each in tensors_of(inputs) if each.dtype != torch.bool)
+    return has_embedding(model) and any(bool((each % 1 == 0).all()) for each in tensors)
+
+
+def rows_in_a_chunk(inputs: Tensor | Inputs) -> int:
+    """How many of these samples a forward pass outside training may take at once."""
+    sizes = (
+        each[0].numel() * (1 if each.is_floating_point() else _VALUES_OF_A_TOKEN)
+        for each in tensors_of(inputs)
+    )
+    return max(min(_MAX_CHUNK_VALUES // max(sum(sizes), 1), _MAX_CHUNK_SAMPLES), 1)
 
 
 def as_model(shape: Shape, module: object, feature_layer: str | None = None) -> Model:
@@ -225,10 +293,11 @@ def device_of(model: Model) -> torch.device:
 def outputs_of(model: Model, inputs: Tensor, device: torch.device | None = None) -> Tensor:
     """The outputs in evaluation mode, on the device of `inputs`. One chunk at a time goes to `device`."""
     if len(inputs) == 0:
-        return inputs.new_empty(0, model.shape.n_outputs)
-    size = max(min(_MAX_CHUNK_VALUES // max(inputs[0].numel(), 1), _MAX_CHUNK_SAMPLES), 1)
+        return tensors_of(inputs)[0].new_empty(0, model.shape.n_outputs)
+    size = rows_in_a_chunk(inputs)
+    chunks = (inputs[start : start + size] for start in range(0, len(inputs), size))
     with evaluating(model):
-        parts = [model(part.to(device or inputs.device)).to(inputs.device) for part in inputs.split(size)]
+        parts = [model(part.to(device or inputs.device)).to(inputs.device) for part in chunks]
     outputs = torch.cat(parts)
     expected = (len(inputs), model.shape.n_outputs)
     if outputs.shape != expected:
@@ -336,6 +405,9 @@ def _feature_layer(model: nn.Module) -> tuple[nn.Module, bool]:
     if chosen is not None:
         return chosen, True
     linear = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    embeddings = [layer for layer in model.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
+    if embeddings and not linear:
+        return embeddings[-1], True
     if not linear:
         raise KernwerkError(
             f"This loss needs learned features, but {type(model).__name__} has no linear layer whose input "

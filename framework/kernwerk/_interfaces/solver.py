@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import torch
@@ -13,11 +13,13 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
-from kernwerk._interfaces.data import Split
-from kernwerk._interfaces.loss import Loss, fit_loss, loss_on
-from kernwerk._interfaces.model import Model, take_features, tap_features
+from kernwerk._interfaces.data import Split, concatenate
+from kernwerk._interfaces.loss import Loss, fit_loss, for_loss, loss_on, reads_features
+from kernwerk._interfaces.model import Model, rows_in_a_chunk, take_features, tap_features
 from kernwerk.report import Block
 from kernwerk.utils import is_outdated
+
+_CHUNK_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -48,14 +50,22 @@ class Problem:
         return loss_on(self.loss, *self.forward(batch))
 
     def forward(self, batch: Split) -> tuple[Tensor, Split]:
-        """The (n, outputs) predictions, and the batch, with `features` set if the loss needs them."""
-        if not self.loss.needs_features:
-            return self.model(batch.inputs), batch
+        """The (n, outputs) predictions, and the batch as the loss takes it, with any `features`."""
+        if not reads_features(self.loss):
+            return self.model(batch.inputs), for_loss(self.loss, batch, None)
         tap_features(self.model)
         outputs, features = self.model(batch.inputs), take_features(self.model)
         if len(features) < len(outputs):  # The ranks have shared the forward pass.
             features = self.ranks.gather(features)
-        return outputs, replace(batch, features=features)
+        return outputs, for_loss(self.loss, batch, features)
+
+    @torch.no_grad()
+    def forward_in_chunks(self, rows: Split) -> tuple[Tensor, Split]:
+        """`forward` without gradients, for more samples than memory may hold in one pass."""
+        count = math.ceil(len(rows) / min(rows_in_a_chunk(rows.inputs), _CHUNK_ROWS))
+        parts = (self.forward(rows[part]) for part in torch.arange(len(rows)).tensor_split(count))
+        outputs, batches = zip(*parts, strict=True)
+        return torch.cat(outputs), concatenate(batches)
 
     def fit_loss(self, prediction: Tensor, rows: Split) -> None:
         """Call `Loss.fit` on the results of `forward`."""

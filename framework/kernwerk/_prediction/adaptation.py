@@ -166,7 +166,7 @@ def _run_on_labelled(pipeline: Pipeline, rows: Any, targets: Any) -> _LabelledRo
     """Without `targets`, they are taken from the rows' table."""
     if targets is None:
         rows, targets = _read_with_targets(pipeline, rows)
-    is_flat, width = len(pipeline.shape.inputs) == 1, pipeline.shape.n_outputs
+    is_flat, width = pipeline.shape.is_flat, pipeline.shape.n_outputs
 
     def outputs_and_inputs(inputs: Tensor) -> Tensor:
         outputs = pipeline.outputs(inputs).cpu()

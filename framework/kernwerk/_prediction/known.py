@@ -15,7 +15,7 @@ from kernwerk._data.dependence import Dependence, chance_of_repeat, is_constant_
 from kernwerk._data.pilot import first_rows
 from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
-from kernwerk._interfaces.data import Split
+from kernwerk._interfaces.data import Inputs, Split
 from kernwerk._prediction.centroids import MIN_STORED_ROWS, anonymous_means, part_means, partition
 from kernwerk._storage.checkpoint import KnownEntry
 from kernwerk._tables import find_columns
@@ -121,7 +121,7 @@ class KnownRows(nn.Module):
         Returns:
             The function's results, in the order of the rows.
         """
-        (inputs,) = paired_tensors(inputs=inputs)
+        (inputs,) = [inputs] if isinstance(inputs, Inputs) else paired_tensors(inputs=inputs)
         if not recognisers or not len(inputs):
             return function(models[0], models[0], inputs)
         predicts, calibrates = torch.zeros(2, len(inputs), dtype=torch.long)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from kernwerk._arrays import as_plain, as_tensor, is_frame
+from kernwerk._data.batches import ONE_TENSOR, BatchLayout
 from kernwerk._data.dataset import wrap_as_split
 from kernwerk._data.images import ImagePreprocessing, find_images
 from kernwerk._data.lazy import LazySplit
 from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
-from kernwerk._interfaces.data import Shape, Split
+from kernwerk._interfaces.data import Inputs, Shape, Split
 from kernwerk._interfaces.model import Model, device_of, outputs_of
 from kernwerk._prediction.calibration import Calibration
 from kernwerk._prediction.intervals import ErrorModel
@@ -77,7 +78,9 @@ class Pipeline:
         self.target_scaler = Scaler(**checkpoint["targets"])
         encoding = encoding_from_dict(checkpoint["encoding"]) if checkpoint["encoding"] else None
         images = ImagePreprocessing(**checkpoint["images"]) if checkpoint["images"] else None
-        self.reader = RowReader(self.shape, encoding, images, trust)
+        stored = checkpoint.get("batch_layout")
+        layout = BatchLayout.from_dict(stored) if stored else BatchLayout(forward=ONE_TENSOR)
+        self.reader = RowReader(self.shape, encoding, images, trust, replace(layout, labelled=False))
         if "members" not in checkpoint:
             self.model = restore_model(checkpoint, self.dtype, model, trust)
         elif model is None:
@@ -238,6 +241,7 @@ class RowReader:
     encoding: Encoding | None
     images: ImagePreprocessing | None
     trust: bool
+    layout: BatchLayout
 
     @property
     def columns(self) -> tuple[str, ...] | None:
@@ -261,7 +265,9 @@ class RowReader:
             require_trust(self.images.transform, self.trust, "image transform")
             rows = self.images.split(files, torch.zeros(len(files), dtype=torch.long))
         if isinstance(rows, Split | LazySplit | Dataset | DataLoader):
-            return wrap_as_split(rows).map_inputs(lambda inputs: function(self.encode(inputs)))
+            return wrap_as_split(rows, layout=self.layout).map_inputs(
+                lambda inputs: function(self.encode(inputs))
+            )
         return function(self.encode(rows))
 
     def encode(self, rows: Any) -> Tensor:
@@ -270,6 +276,10 @@ class RowReader:
             rows = self.read(os.fspath(rows), {})
         if isinstance(rows, EncodedRows):
             return rows.inputs
+        if self.shape.parts:
+            return self._encode_parts(rows)
+        if isinstance(rows, Mapping) and self.shape.columns is None:
+            rows = self.layout.pick(rows)[0]
         rows = rows.detach().cpu() if isinstance(rows, Tensor) else as_plain(rows)
         if is_frame(rows) and self.shape.columns is not None:
             return self.encoding.apply(rows) if self.encoding else numeric_columns(rows, self.shape.columns)
@@ -291,6 +301,32 @@ class RowReader:
         if not values.isfinite().all():
             raise KernwerkError("The rows hold NaN or infinity, or masked cells. Fill or remove those rows.")
         return values.reshape(len(values), *sample)
+
+    def _encode_parts(self, rows: Any) -> Any:
+        """`Inputs` in training's dtypes, from a batch, or from one array if the model takes one."""
+        parts, name = self.shape.parts, (self.layout.forward or ONE_TENSOR).name_of
+        if isinstance(rows, Mapping) or (isinstance(rows, tuple | list) and len(parts) > 1):
+            is_keyed = all(isinstance(key, str) for key in self.layout.inputs)
+            layout = (
+                replace(self.layout, inputs=()) if isinstance(rows, Mapping) and not is_keyed else self.layout
+            )
+            rows = layout.pick(rows)[0]
+        tensors = rows.tensors if isinstance(rows, Inputs) else {parts[0][0]: as_tensor(rows)}
+        given, inputs = {name(key): each.detach().cpu() for key, each in tensors.items()}, {}
+        for key, dtype, sample in parts:
+            value = given.get(name(key), torch.empty(()))
+            value = value[:, None] if value.ndim == 1 and sample == (1,) else value
+            if value.ndim != 1 + len(sample):
+                shapes = (f"{name(k)} as ({', '.join(map(str, ('rows', *each)))})" for k, _, each in parts)
+                raise KernwerkError(
+                    f"This model takes {', '.join(shapes)}. Give a batch like those of training."
+                )
+            inputs[key] = cast = value.to(getattr(torch, dtype))
+            if not value.isfinite().all() or not (cast.is_floating_point() or (cast == value).all()):
+                raise KernwerkError(
+                    f"The input {name(key)} holds NaN, infinity, or values that are no {dtype}."
+                )
+        return Inputs(inputs)
 
 
 def _image_paths(rows: Any) -> list[str]:

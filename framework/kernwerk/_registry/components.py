@@ -10,6 +10,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from torch import nn
 
+from kernwerk._data.batches import BATCH_SETTINGS
 from kernwerk._data.dataset import DataAdapter
 from kernwerk._errors import KernwerkError, check_choice
 from kernwerk._instantiate import (
@@ -107,8 +108,9 @@ def _resolve(kind: str, config: Any, path: str) -> tuple[Any, str, dict[str, Any
         entry = lookup(kind, config[NAME])
         return entry.cls, entry.name, {key: config[key] for key in entry.settings}
     target, given = locate(config, path), keywords(config)
-    # Any model takes a feature_layer. If its constructor does not, the adapter does.
-    check_keywords(target, [key for key in given if (kind, key) != ("model", "feature_layer")], path)
+    # What the constructor does not take of these, the adapter does.
+    adapted = {"model": ["feature_layer"], "data": () if _implements(kind, target) else BATCH_SETTINGS}
+    check_keywords(target, [key for key in given if key not in adapted.get(kind, ())], path)
     return target, config[TARGET], given
 
 
@@ -205,9 +207,14 @@ def _build_with_hydra(kind: str, target: Callable[..., Any], config: Mapping[str
             raise KernwerkError(f"{name} must be a torch.nn.Module, or make one.")
         takes_layer = "feature_layer" in (parameters_of(target) or ())
         layer = None if takes_layer else config.pop("feature_layer", None)
-        return ModuleFactory(ModuleAdapter, {}, partial(_instantiate_module, config, path, name), layer)
+        return ModuleFactory(
+            ModuleAdapter, {}, partial(_instantiate_module, config, path, name), layer, target
+        )
     if kind == "data":  # Instantiated later, under the run's seed.
-        return DataAdapter(partial(instantiate, config, path))
+        batch = {
+            key: config.pop(key, None) for key in BATCH_SETTINGS if key not in (parameters_of(target) or ())
+        }
+        return DataAdapter(partial(instantiate, config, path), batch)
     is_partial = kind == "loss" and _is_loss_function(target, config)
     return adapt_object(kind, instantiate(config, path, _partial_=is_partial), name)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from kernwerk._data.batches import ONE_TENSOR, Forward
 from kernwerk._data.dataset import as_dataset
 from kernwerk._errors import KernwerkError
 from kernwerk._instantiate import missing_arguments
@@ -39,6 +40,14 @@ class ModuleFactory(ModelFactory):
 
     make: Callable[[Shape], object]
     feature_layer: str | None = None
+    #: The module, its class, or the function that makes it.
+    source: Any = None
+
+    @property
+    def module_class(self) -> type | None:
+        made = self.source.func if isinstance(self.source, partial) else self.source
+        made = type(made) if isinstance(made, nn.Module) else made
+        return made if isinstance(made, type) and issubclass(made, nn.Module) else None
 
     def __call__(self, shape: Shape) -> Model:
         return as_model(shape, self.make(shape), self.feature_layer)
@@ -47,16 +56,22 @@ class ModuleFactory(ModelFactory):
         return self(shape)
 
 
+def forward_of(factory: ModelFactory) -> Forward:
+    """What the model will take of a batch."""
+    is_own = factory.cls is ModuleAdapter and not issubclass(factory.module_class or nn.Module, Model)
+    return Forward.of(factory.module_class) if is_own else ONE_TENSOR
+
+
 def adapt_object(kind: str, given: Any, path: str) -> Any:
     """Adapt an object to the kind's interface. A model becomes a `ModelFactory`."""
     interface = INTERFACES[kind]
     if kind == "model" and isinstance(given, nn.Module):
         cls = type(given) if isinstance(given, Model) else ModuleAdapter
-        return ModuleFactory(cls, {}, partial(_constant, given))
+        return ModuleFactory(cls, {}, partial(_constant, given), source=given)
     if isinstance(given, ModelFactory if kind == "model" else interface):
         return given
     if kind == "model" and callable(given):
-        return ModuleFactory(ModuleAdapter, {}, partial(call_module_maker, given, path))
+        return ModuleFactory(ModuleAdapter, {}, partial(call_module_maker, given, path), source=given)
     if isinstance(given, type):
         raise KernwerkError(f"{path or kind} is the class {given.__name__}. Give an instance of it.")
     if kind == "loss" and callable(given):

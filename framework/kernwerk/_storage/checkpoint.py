@@ -70,6 +70,8 @@ class Checkpoint(TypedDict):
     encoding: dict[str, Any] | None
     images: dict[str, Any] | None
     target_columns: tuple[str, ...]
+    #: The fields of a `BatchLayout`, for data of the user's own.
+    batch_layout: NotRequired[dict[str, Any] | None]
     dtype: str
     inputs: ScalerEntry
     targets: ScalerEntry

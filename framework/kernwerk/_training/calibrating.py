@@ -109,7 +109,7 @@ def _fit_intervals(rows: _Residuals, data: PreparedData) -> dict[str, Any]:
     intervals = IntervalCalibration.of(
         residuals,
         rows.inputs,
-        rows.training_inputs,
+        None if data.shape.parts else rows.training_inputs,
         rows.training_groups,
         predictions=rows.targets - rows.residuals,
         training_targets=data.splits["train"].targets,
@@ -169,7 +169,7 @@ def _rows_of_split(
 def _uses_distances(data: PreparedData) -> bool:
     """Distances between pixels say little of how alike two images are."""
     is_too_wide = _is_lazy(data) and data.shape.n_features > _MAX_LAZY_COLUMNS
-    return len(data.shape.inputs) == 1 and not is_too_wide
+    return data.shape.is_flat and not is_too_wide
 
 
 def _is_lazy(data: PreparedData) -> bool:

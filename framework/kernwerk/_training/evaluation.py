@@ -251,7 +251,7 @@ def _fit_baseline(data: PreparedData, is_source_tested: bool, seed: int) -> Base
         name, what = "mean", "the mean of the training rows"
         constant = train.targets.cpu().double().nanmean(0)
         in_memory = {key: split for key, split in tests.items() if isinstance(split, Split)}
-        is_table = len(data.shape.inputs) == 1 and len(in_memory) == len(tests) > 0
+        is_table = data.shape.is_flat and len(in_memory) == len(tests) > 0
         ridge = _fit_ridge(data, train, in_memory, seed) if is_table and isinstance(train, Split) else None
         if ridge is not None:
             return ridge

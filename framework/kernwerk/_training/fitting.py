@@ -10,21 +10,28 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
-from kernwerk._data.dataset import Data, open_data
+from kernwerk._data.dataset import Data, as_dataset, open_data
 from kernwerk._data.lazy import Samples
 from kernwerk._data.reading import seed_torch, seeded
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss
-from kernwerk._interfaces.model import Model, ModelFactory, cast_model, keeping_modes, outputs_of
+from kernwerk._interfaces.model import (
+    Model,
+    ModelFactory,
+    ModuleAdapter,
+    cast_model,
+    keeping_modes,
+    outputs_of,
+)
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
 from kernwerk._prediction.calibration import synthesise_outputs
@@ -34,6 +41,7 @@ from kernwerk._prediction.predictor import Predictor, pipeline_of
 from kernwerk._registry.components import build
 from kernwerk._registry.configs import expand, objects_in, to_primitives
 from kernwerk._registry.metrics import Metrics, build_metrics
+from kernwerk._registry.objects import forward_of
 from kernwerk._registry.stored import packages
 from kernwerk._storage.checkpoint import FORMAT_VERSION
 from kernwerk._storage.upgrade import FORMAT_3
@@ -80,6 +88,7 @@ def fit(
     trainer: Mapping[str, Any] | None = None,
     metrics: Mapping[str, Any] | None = None,
     intervals: bool = True,
+    batch: Mapping[str, Any] | None = None,
 ) -> Predictor:
     """Train a model as `kernwerk train` does, but in this process and without a run folder.
 
@@ -93,6 +102,8 @@ def fit(
         metrics: torchmetrics objects or functions of (predictions, targets) by name, to log and to stop on.
         intervals: Whether to calibrate a regression's `predict_interval`. Some solvers refit to do so.
             False also skips the further fits for rows that depend on each other.
+        batch: For data of your own, what a batch's items are: any of `inputs`, `target`, `group`, `sensitive`
+            and `task`, as the keys of `data` on the command line.
 
     Returns:
         The best model with its preprocessing, on the CPU.
@@ -109,7 +120,7 @@ def fit(
     """
     options = _one_device(trainer)
     with _begin_from_arguments(
-        options, trainer, intervals, data, model, loss, solver, seed, metrics
+        options, trainer, intervals, data, model, loss, solver, seed, metrics, batch
     ) as begun:
         return _train_alone(begun)
 
@@ -125,8 +136,8 @@ def fit_many(
     `max_steps`. Other fits are made one at a time, as is an MLP unless its dropout is 0.
 
     Args:
-        fits: For each fit, the arguments `data`, `model` and `loss` of `fit`, and optionally `solver`, `seed`
-            and `metrics`.
+        fits: For each fit, the arguments `data`, `model` and `loss` of `fit`, and optionally `solver`,
+            `seed`, `metrics` and `batch`.
         trainer: As in `fit`, for all fits.
         intervals: As in `fit`, for all fits.
 
@@ -238,7 +249,7 @@ def _begin(
         target_scaler=data.targets,
         metadata=_checkpoint_metadata(data, run) | {"trend": trend_state},
         resume_from=resume_from,
-        continuous_groups=data.given.continuous_groups,
+        given=data.given,
     )
     return _Begun(module, data, samples, options, run, extras, refitter)
 
@@ -301,6 +312,7 @@ def _begin_from_arguments(
     solver: Any = DEFAULT_SOLVER,
     seed: int = 0,
     metrics: Mapping[str, Any] | None = None,
+    batch: Mapping[str, Any] | None = None,
 ) -> Iterator[_Begun]:
     """Inside the block, the data is open and the global generators are the fit's own."""
     given = {"model": model, "loss": loss, "solver": solver}
@@ -312,7 +324,7 @@ def _begin_from_arguments(
 
     source = build("data", data) if isinstance(data, str | Mapping) else data
     with (
-        open_data(source, seed, run.ranks) as loaded,
+        open_data(as_dataset(source, batch), seed, run.ranks, forward_of(factory)) as loaded,
         seeded(seed, options.devices.local),
         keeping_modes(model),
     ):
@@ -356,6 +368,12 @@ def _build_model(factory: ModelFactory, data: PreparedData, is_resumed: bool) ->
     with bounded_parameters():
         model = factory.for_restoring(data.shape) if is_resumed else factory(data.shape)
     model = cast_model(model, data.dtype)
+    if data.shape.parts and isinstance(model, ModuleAdapter):  # Made-up values might be none that it takes.
+        model.try_on(data.inputs.apply(data.splits["train"][:2].load().inputs, data.dtype))
+    elif data.shape.parts:
+        raise KernwerkError(
+            f"{type(model).__name__} takes one tensor of floats. Name its class as model._target_."
+        )
     model.set_scaling(data.inputs.mean, data.inputs.scale, data.targets.mean, data.targets.scale)
     return model
 
@@ -444,6 +462,7 @@ def _checkpoint_metadata(data: PreparedData, run: Run) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "encoding": None if given.encoding is None else encoding_to_dict(given.encoding),
         "target_columns": given.target_columns,
+        "batch_layout": given._layout and asdict(given._layout),
         "range": data.input_range(run.ranks) if data.shape.columns else None,
         **describe_preprocessing(data.shape, data.inputs, data.targets, data.dtype, given.images),
         "config": run.config,

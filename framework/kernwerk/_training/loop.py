@@ -38,6 +38,7 @@ from pytorch_lightning.strategies import DDPStrategy, FSDPStrategy, Strategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 
+from kernwerk._data.dataset import Data
 from kernwerk._data.lazy import Samples
 from kernwerk._data.scaling import Scaler
 from kernwerk._distributed.ranks import Ranks
@@ -128,7 +129,7 @@ def make_module(
     target_scaler: Scaler,
     metadata: dict[str, Any],
     resume_from: dict[str, Any] | None,
-    continuous_groups: bool | None = None,
+    given: Data | None = None,
 ) -> SolverModule:
     """Plan the steps on standardised samples, and start the solver. Each checkpoint includes `metadata`."""
     if isinstance(getattr(model, "module", None), LightningModule):
@@ -136,7 +137,7 @@ def make_module(
     leave_eval_mode(model)
     solver.adapt_to_size(len(samples), model, loss)
     samples, in_memory = _load_for_solver(solver, samples, run)
-    describe_data_to_loss(loss, model, in_memory, continuous_groups)
+    describe_data_to_loss(loss, model, in_memory, given)
 
     data = _RunDataModule(samples, validation, batch_size=solver.batch_size, seed=run.seed)
     data.loss = loss

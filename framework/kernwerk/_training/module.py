@@ -27,7 +27,7 @@ from kernwerk._data.scaling import Scaler
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import SINGLE_PROCESS, Split
-from kernwerk._interfaces.loss import Loss, align
+from kernwerk._interfaces.loss import Loss, align, for_loss, reads_features
 from kernwerk._interfaces.model import Model, evaluating, outputs_of, restore
 from kernwerk._interfaces.solver import Problem, Solver, Step
 from kernwerk._registry.metrics import Metrics
@@ -279,9 +279,12 @@ class SolverModule(KernwerkModule):
         return SubsampleMetrics(*errors, outputs.double().mean(0).cpu())
 
     def _subsample_outputs(self) -> tuple[Tensor, Split]:
-        if self.loss.needs_features:
-            return self.problem.forward(self.subsample)
-        return outputs_of(self.model, self.subsample.inputs), self.subsample
+        if reads_features(self.loss):
+            return self.problem.forward_in_chunks(self.subsample)
+        return outputs_of(self.model, self.subsample.inputs), for_loss(self.loss, self.subsample, None)
+
+    def _to_split(self, batch: Any) -> Split:
+        return Split(*batch)
 
     def _predict(self, samples: Split) -> tuple[Tensor, Split]:
         with sharded_forward(self.model, self._ranks):

@@ -9,7 +9,6 @@ from operator import add
 from typing import Any, cast
 
 import torch
-from torch import nn
 from torch.nn import functional
 
 from kernwerk._data.dataset import Data
@@ -19,9 +18,9 @@ from kernwerk._data.scaling import InputStatistics, Moments, Scaler
 from kernwerk._data.typos import clip_mistyped
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
-from kernwerk._interfaces.data import Shape, Split, concatenate
-from kernwerk._interfaces.loss import Loss
-from kernwerk._interfaces.model import Model
+from kernwerk._interfaces.data import Shape, Split, as_one_tensor, concatenate, tensors_of
+from kernwerk._interfaces.loss import Loss, tell_losses
+from kernwerk._interfaces.model import Model, takes_codes
 from kernwerk._interfaces.solver import Solver
 from kernwerk._prediction.centroids import rounded_range
 from kernwerk._registry.discovery import components
@@ -95,7 +94,7 @@ def prepare(
     _check_needs(data, loss, solver)
     for name, split in data._splits.items():
         _check_split(name, split, data.shape, ranks)
-    given = _number_float_groups(data)
+    given = _number_float_groups(_number_attributes(data, solver))
 
     data = _add_latest_rows(given)
     if data.fix_typos and data.cv != FORMAT_3:
@@ -141,11 +140,16 @@ def _check_split(name: str, split: Samples, shape: Shape, ranks: Ranks) -> None:
     found = split.input_shape, tuple(resident.targets.shape[1:])
     if found[1] == () != expected[1] and not resident.targets.is_floating_point():
         raise KernwerkError(f"The {name} targets are whole numbers, as classes are. To regress, give floats.")
+    if shape.parts and [part[:2] for part in split._parts] == [part[:2] for part in shape.parts]:
+        found = shape.inputs, found[1]  # Their shapes may vary.
     if found != expected or len(split) == 0:
         raise KernwerkError(
             f"The {len(split)} {name} rows have inputs and targets of {found}, not {expected}."
         )
-    if not resident.inputs.isfinite().all() or resident.targets.isinf().any():
+    if (
+        not all(each.isfinite().all() for each in tensors_of(resident.inputs))
+        or resident.targets.isinf().any()
+    ):
         raise KernwerkError(f"The {name} rows hold NaN or infinity. Fill those values or remove the rows.")
     if resident.groups is not None and not resident.groups.isfinite().all():
         raise KernwerkError(f"Some groups of the {name} rows are missing or infinite. Give each row one.")
@@ -157,6 +161,27 @@ def _check_some_targets(split: Samples, shape: Shape) -> None:
     for name, values in zip(shape.outputs, split.targets.T, strict=True):
         if values.isnan().all():
             raise KernwerkError(f"The target {name!r} is empty in all training rows. Leave it out.")
+
+
+def _number_attributes(data: Data, solver: Solver) -> Data:
+    """Number the combinations of (n, k) sensitive attributes. Those of test rows alone share a last one."""
+    if data.train.groups is None or data.train.groups.ndim == 1:
+        return data
+    seen = [split.groups for split in (data.train, data.validation) if split is not None]
+    table = torch.cat([each.double() for each in seen if each is not None]).unique(dim=0)
+    numbers = {tuple(row): number for number, row in enumerate(table.tolist())}
+
+    def renumber(batch: Split) -> Split:
+        if batch.groups is None or solver.holds_out_groups:
+            return replace(batch, groups=None)
+        found = [numbers.get(tuple(row), len(numbers)) for row in batch.groups.tolist()]
+        return replace(batch, groups=torch.tensor(found, device=batch.groups.device))
+
+    continuous = data.continuous_groups
+    if not isinstance(continuous, tuple):
+        continuous = tuple(bool(continuous) or Data.is_continuous(each) for each in data.train.groups.T)
+    splits: dict[str, Any] = {name: split._relabel(renumber) for name, split in data._splits.items()}
+    return replace(data, **splits, continuous_groups=continuous, _attributes=table)
 
 
 def _number_float_groups(data: Data) -> Data:
@@ -218,10 +243,17 @@ def _find_dependence(data: Data) -> Dependence | None:
     # Validation rows of the user's own show what the model is meant for.
     if data.cv == FORMAT_3 or (data.cv == "auto" and data.validation is not None):
         return None
-    found = Dependence.of(data.train._resident(), data._time_columns, data.cv)
+    rows = data.train._resident()
+    rows = rows if data._attributes is None else replace(rows, groups=None)
+    found = Dependence.of(_without_parts(rows), data._time_columns, data.cv)
     if found is not None and data.cv == "auto":
         logging.getLogger("kernwerk").info("%s", found.describe(data.shape.columns))
     return found
+
+
+def _without_parts(rows: Split) -> Split:
+    """`Inputs` show nothing of how rows depend on each other."""
+    return replace(rows, inputs=torch.empty(len(rows), 0)) if rows._parts else rows
 
 
 def _hold_out_validation(
@@ -240,7 +272,9 @@ def _hold_out_validation(
         train, validation = train.hold_out(solver.validation_fraction, seed + 1)
     else:
         usable_blocks = replace(dependence, blocks=train.blocks)
-        kept, held = usable_blocks.hold_out(train._resident(), solver.validation_fraction, seed + 1)
+        kept, held = usable_blocks.hold_out(
+            _without_parts(train._resident()), solver.validation_fraction, seed + 1
+        )
         train, validation = train[kept], train[held]
     if validation is not None and validation._is_random():
         warn(
@@ -289,15 +323,13 @@ def _sync_across_ranks(data: PreparedData, ranks: Ranks) -> PreparedData:
     return replace(data, inputs=inputs, targets=targets)
 
 
-def describe_data_to_loss(loss: Loss, model: Model, samples: Split, continuous_groups: bool | None) -> None:
+def describe_data_to_loss(loss: Loss, model: Model, samples: Split, data: Data | None) -> None:
     """Tell the loss, and each loss inside it, what a batch's dtypes no longer show."""
-    has_embedding = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in model.modules())
-    coded_inputs = has_embedding and bool((samples.inputs % 1 == 0).all())
-    if continuous_groups is None:
-        continuous_groups = loss.needs_groups and _groups_are_ordered(samples)
-    for part in loss.modules():
-        if isinstance(part, Loss):
-            part.continuous_groups, part.coded_inputs = continuous_groups, coded_inputs
+    continuous, attributes = (data.continuous_groups, data._attributes) if data else (None, None)
+    if continuous is None:
+        continuous = loss.needs_groups and _groups_are_ordered(samples)
+    coded = not (data and data.cv == FORMAT_3) and takes_codes(model, samples.inputs)
+    tell_losses(loss, continuous_groups=continuous, attributes=attributes, coded_inputs=coded)
 
 
 def _groups_are_ordered(samples: Split) -> bool:
@@ -305,7 +337,10 @@ def _groups_are_ordered(samples: Split) -> bool:
     if samples.groups is None:
         return False
     values, owners, sizes = samples.groups.cpu().unique(return_inverse=True, return_counts=True)
-    parts = [part.reshape(len(samples), -1).cpu().float() for part in (samples.inputs, samples.targets)]
+    parts = [
+        part.reshape(len(samples), -1).cpu().float()
+        for part in (as_one_tensor(samples.inputs), samples.targets)
+    ]
     columns = torch.cat(parts, 1).nan_to_num()
     columns -= columns.mean(0)
     sums = columns.new_zeros(len(values), columns.shape[1]).index_add_(0, owners, columns)

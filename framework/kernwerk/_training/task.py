@@ -4,6 +4,7 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
+from kernwerk._data.batches import ONE_TENSOR
 from kernwerk._data.dataset import Dataset, open_data
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.loss import Loss
@@ -13,6 +14,7 @@ from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._registry.components import build
 from kernwerk._registry.configs import name_of
 from kernwerk._registry.metrics import build_metrics
+from kernwerk._registry.objects import forward_of
 from kernwerk._storage.folder import CHECKPOINT
 from kernwerk._storage.upgrade import FORMAT_3
 from kernwerk._training.evaluation import evaluate
@@ -61,7 +63,8 @@ class Train(Task):
     def run(self, run: Run) -> Result:
         ranks, file = run.ranks, run.folder / CHECKPOINT
         dataset, parts, is_format_3 = self._components_for(run)
-        with open_data(dataset, run.seed, ranks) as loaded:
+        forward = ONE_TENSOR if is_format_3 else forward_of(parts.factory)
+        with open_data(dataset, run.seed, ranks, forward) as loaded:
             # 1. Check the data, hold out validation rows, and fit the scalers.
             given = replace(loaded, cv=FORMAT_3) if is_format_3 else loaded
             data = prepare(given, parts.loss, parts.solver, self._options.dtype, run.seed, ranks)

@@ -207,16 +207,5 @@ def _split_to_batch(samples: Split) -> tuple[Tensor, ...]:
     return samples.inputs, samples.targets, samples.groups
 
 
-def batch_to_split(batch: Any) -> Split:
-    if not (
-        isinstance(batch, tuple | list) and len(batch) in (2, 3) and all(isinstance(p, Tensor) for p in batch)
-    ):
-        raise KernwerkError(
-            "A batch must be the tensors (inputs, targets) or (inputs, targets, groups), but this "
-            f"{type(batch).__name__} is not. Convert it in the loader's collate_fn."
-        )
-    return Split(*batch)
-
-
 def ranks_of(trainer: Trainer | None) -> Ranks:
     return Ranks.current() if trainer is not None and trainer.world_size > 1 else Ranks()

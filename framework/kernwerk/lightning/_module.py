@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -16,23 +16,26 @@ from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from kernwerk._data.batches import ONE_TENSOR, BatchLayout, Forward
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
-from kernwerk._interfaces.data import Split, concatenate
-from kernwerk._interfaces.loss import Loss, align, fit_loss, loss_on
+from kernwerk._interfaces.data import Inputs, Split, concatenate
+from kernwerk._interfaces.loss import Loss, align, fit_loss, for_loss, loss_on, reads_features, tell_losses
 from kernwerk._interfaces.model import (
     Model,
+    call_module,
     evaluating,
     leave_eval_mode,
     resize_empty,
     take_features,
+    takes_codes,
     tap_features,
     untap_features,
 )
 from kernwerk._registry.metrics import Metrics, build_metrics, compute_metrics
 from kernwerk._registry.objects import adapt_object
-from kernwerk.lightning._data import KernwerkDataModule, batch_to_split, ranks_of, whole_epoch
-from kernwerk.utils import validate_settings, warn
+from kernwerk.lightning._data import KernwerkDataModule, ranks_of, whole_epoch
+from kernwerk.utils import as_list, validate_settings, warn
 
 _ADAMW = partial(AdamW, lr=1e-3)
 # The recent batches that give the offset between epochs: enough for a mean, and at most 32 MB of images.
@@ -46,7 +49,7 @@ T = TypeVar("T")
 class KernwerkModule(LightningModule):
     """A Lightning module that trains any network under a Kernwerk loss.
 
-    Batches are `(inputs, targets)` or `(inputs, targets, groups)`. The loss is fitted to the first training
+    A batch is a tuple or a dictionary, and may have several inputs. The loss is fitted to the first training
     batch. A loss that spans the batch, such as HSIC, sees the samples of all ranks. If the loss ignores a
     constant error, `module(inputs)` adds the mean training residual.
 
@@ -63,6 +66,8 @@ class KernwerkModule(LightningModule):
         interval: Whether the scheduler advances with each "epoch" or each "step".
         monitor: The logged metric that `ReduceLROnPlateau` follows.
         metrics: torchmetrics objects or functions of (predictions, targets), by name.
+        batch: Which of a batch's items are the `inputs`, the `target`, and the `group` or the `sensitive`
+            attributes, by key or position. By default the model's `forward` and the usual keys tell.
 
     Attributes:
         model: The network, without the offset.
@@ -84,6 +89,7 @@ class KernwerkModule(LightningModule):
         interval: Literal["epoch", "step"] = "epoch",
         monitor: str = "validation_loss",
         metrics: Metrics | None = None,
+        batch: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         if isinstance(optimizer, Optimizer):
@@ -91,6 +97,8 @@ class KernwerkModule(LightningModule):
         self.model = model
         self.loss = adapt_object("loss", loss, "loss")
         self.metrics = build_metrics(metrics)
+        forward = ONE_TENSOR if isinstance(model, Model) else Forward.of(type(model))
+        self._layout, self._knows_inputs = replace(BatchLayout.parse(batch), forward=forward), False
         self.monitor, self._interval = monitor, interval
         self._make_optimizer, self._make_scheduler = optimizer, scheduler
         self.register_buffer("offset", torch.empty(0))
@@ -101,14 +109,15 @@ class KernwerkModule(LightningModule):
         self._predictions: dict[int, _Predictions] = defaultdict(_Predictions)
         self._offset_step = -1
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        """The model's outputs for a batch of (n, ...) inputs, plus the offset."""
-        return self._with_offset(self.model(inputs))
+    def forward(self, *inputs: Any, **named: Tensor) -> Tensor:
+        """The model's outputs for its (n, ...) inputs, plus the offset."""
+        given = inputs[0] if len(inputs) == 1 and not named else Inputs({**dict(enumerate(inputs)), **named})  # type: ignore[dict-item]
+        return self._with_offset(call_module(self.model, given))
 
     def setup(self, stage: str) -> None:
         self._ranks = ranks_of(self.trainer)
         self.loss.divide_among(self._ranks)
-        if self.loss.needs_features:
+        if reads_features(self.loss):
             tap_features(self.model)
         if stage == "fit":
             leave_eval_mode(self)
@@ -187,7 +196,7 @@ class KernwerkModule(LightningModule):
         self._log_held_out("test")
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
-        return self(batch if isinstance(batch, Tensor) else batch[0])
+        return self(replace(self._layout, labelled=False).pick(batch)[0])
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # `WeightAveraging` stores a copy of the module from before these were fitted.
@@ -215,7 +224,7 @@ class KernwerkModule(LightningModule):
             samples = data.train
         else:
             self.trainer.fit_loop.setup_data()
-            batches = map(batch_to_split, whole_epoch(self.trainer.train_dataloader))
+            batches = map(self._to_split, whole_epoch(self.trainer.train_dataloader))
             first = next(batches)
             samples = concatenate([first, *islice(batches, _batches_in_subsample(first) - 1)])
         self.model.prepare(samples)
@@ -233,7 +242,18 @@ class KernwerkModule(LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": schedule}
 
     def _to_split(self, batch: Any) -> Split:
-        samples = batch_to_split(batch)
+        # This package's data module has chosen the items already, but for no model in particular.
+        is_chosen = isinstance(getattr(self._trainer, "datamodule", None), KernwerkDataModule)
+        layout = BatchLayout(forward=self._layout.forward) if is_chosen else self._layout
+        if is_chosen and isinstance(batch[0], Tensor | Inputs):
+            samples = Split(layout.for_model(batch[0]), *batch[1:])
+        else:
+            samples = Split(*layout.pick(batch))  # type: ignore[arg-type]
+        if not self._knows_inputs:
+            tell_losses(self.loss, coded_inputs=self._ranks.first(takes_codes(self.model, samples.inputs)))
+            self._knows_inputs = True
+        if reads_features(self.loss):
+            tap_features(self.model)
         if self.loss.needs_groups and samples.groups is None:
             raise KernwerkError(
                 "This loss needs each row's group. Give batches of (inputs, targets, groups)."
@@ -243,17 +263,22 @@ class KernwerkModule(LightningModule):
     def _to_device(self, batch: Any) -> Split:
         """Convert a loader's batch and move it to the device, as Lightning does before a step."""
         batch = self._on_before_batch_transfer(self.trainer.precision_plugin.convert_input(batch))
-        return batch_to_split(self.trainer.strategy.batch_to_device(batch))
+        return self._to_split(self.trainer.strategy.batch_to_device(batch))
 
     def _predict_local(self, samples: Split) -> tuple[Tensor, Split]:
-        outputs = self.model(samples.inputs)
-        if self.loss.needs_features:
-            samples = replace(samples, features=take_features(self.model))
-        return outputs, samples
+        outputs = call_module(self.model, samples.inputs)
+        return outputs, for_loss(
+            self.loss, samples, take_features(self.model) if reads_features(self.loss) else None
+        )
 
     def _predict(self, samples: Split) -> tuple[Tensor, Split]:
         """The outputs and the batch with its features, both gathered from all ranks."""
-        outputs, samples = self._predict_local(samples)
+        has_parts, (outputs, samples) = bool(samples._parts), self._predict_local(samples)
+        if self._ranks.count > 1 and has_parts:  # Each rank may have padded to another length.
+            width = max(self._ranks.collect(samples.inputs.shape[1]))
+            samples = replace(
+                samples, inputs=nn.functional.pad(samples.inputs, (0, width - samples.inputs.shape[1]))
+            )
         samples = samples._map_tensors(self._ranks.gather)
         return self._ranks.gather(outputs), samples
 
@@ -327,7 +352,7 @@ class KernwerkModule(LightningModule):
     def _predict_shards(self, batches: Iterable[Split]) -> Iterator[tuple[Tensor, Tensor]]:
         """The outputs without the offset, and the targets, of this rank's part of each batch."""
         for samples in batches:
-            yield with_full_params(self, partial(self.model, samples.inputs)), samples.targets
+            yield with_full_params(self, partial(call_module, self.model, samples.inputs)), samples.targets
 
     @torch.no_grad()
     def _fit_offset(self, predictions: Iterable[tuple[Tensor, Tensor]], ranks: Ranks) -> None:
@@ -379,7 +404,12 @@ def prediction_errors(
     # On the CPU, since Apple's GPUs have no float64.
     outputs, targets = align(outputs.cpu(), targets.cpu())
     groups = groups.cpu() if groups is not None and loss.needs_groups else None
-    is_continuous = groups is not None and (loss.continuous_groups or groups.is_floating_point())
+    is_continuous = groups is not None and (
+        any(as_list(loss.continuous_groups)) or groups.is_floating_point()
+    )
+    groups = (
+        groups.unique(dim=0, return_inverse=True)[1] if groups is not None and groups.ndim > 1 else groups
+    )
     if groups is not None and is_continuous and len(groups) < _MIN_GROUP_ROWS * len(groups.unique()):
         groups = None  # The worst group would be little more than the worst sample.
 

@@ -102,7 +102,8 @@ class HSICLoss(_ResidualLoss):
 
     Args:
         input_kernel: The kernel on the inputs. By default an RBF with the median bandwidth, which gives way
-            to `Delta` on integer inputs such as tokens.
+            to `Delta` on integers. For tokens, a run or a `KernwerkModule` passes the model's features as the
+            inputs, and the median then follows them.
         residual_kernel: The kernel on the residuals. By default an RBF with twice the median bandwidth.
         estimator: "biased" for tr(KHLH)/(n−1)², or "unbiased" for the U-statistic, which can be negative.
         rank: The maximum number of Nyström features for each kernel, for time linear in n. None is exact.
@@ -156,8 +157,11 @@ class HSICLoss(_ResidualLoss):
     def _kernel_on(self, inputs: Tensor) -> Kernel:
         """Codes have no distances, so the default RBF is never fitted to them."""
         kernel = self.input_kernel
-        are_codes = self.coded_inputs or holds_codes(inputs)
-        return DELTA if are_codes and type(kernel) is RBF and kernel.needs_fit() else kernel
+        if type(kernel) is not RBF:
+            return kernel
+        if self.coded_inputs and kernel.uses_median and not kernel.momentum:  # The inputs are features.
+            kernel.momentum = FEATURE_MOMENTUM
+        return DELTA if holds_codes(inputs) and kernel.needs_fit() else kernel
 
 
 class FeatureHSICLoss(_ResidualLoss):

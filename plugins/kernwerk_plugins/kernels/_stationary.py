@@ -44,7 +44,7 @@ class _Stationary(Kernel):
         self.register_buffer("bandwidth", torch.tensor(start, dtype=torch.float64))
         self.fitted.fill_(not isinstance(sigma, str))
         self._was_fitted = not isinstance(sigma, str)  # A kernel made in a compiled graph cannot read it.
-        self.median_factor = float(median_factor)
+        self.uses_median, self.median_factor = isinstance(sigma, str), float(median_factor)
         self.momentum = float(momentum) if isinstance(sigma, str) else 0.0
         # Learning a factor leaves the parameter in place when the median rule sets the start later.
         self.log_factor = nn.Parameter(torch.zeros(())) if learnable else None

@@ -6,7 +6,7 @@ All data is standardised. The numbers are empirical, and `scripts/benchmark.py a
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
 import torch
@@ -24,8 +24,6 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
     "linear": lambda progress: 1 - progress,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
 }
-# Bounds the memory of a forward pass outside the training loop.
-_CHUNK_ROWS = 256
 # An offset-free loss leaves only rounding error in the output bias's gradient, which Adam would amplify.
 _BIAS_GRADIENT_NOISE = 1e-4
 # With more samples and more columns than this, ridge regression takes longer than the steps that it saves.
@@ -329,11 +327,7 @@ class Gradient(Solver):
     def end_warm_start(self, sample: Split) -> None:
         loss = self.problem.loss
         # In training mode, since the residuals that the loss will see include the noise of dropout.
-        parts = torch.arange(len(sample)).tensor_split(math.ceil(len(sample) / _CHUNK_ROWS))
-        passes = [self.problem.forward(sample[part]) for part in parts]
-        outputs = torch.cat([outputs for outputs, _ in passes])
-        if loss.needs_features:
-            sample = replace(sample, features=torch.cat([cast(Tensor, rows.features) for _, rows in passes]))
+        outputs, sample = self.problem.forward_in_chunks(sample)
         residuals = sample.targets - outputs
         # Bandwidths are fitted to these residuals. After ridge they are halved, since a narrower kernel gains
         # more there. A network needs the wider one to see the errors that it has yet to remove.

@@ -232,9 +232,9 @@ def test_a_constructor_draws_from_the_runs_seed(monkeypatch):
         (Items(lambda i: (torch.ones(2), 1 / (i - 7))), "item 7 of Items failed at test_lazy_data.py:.*Zero"),
         (DataLoader(Items(lambda i: (torch.ones(2), 1 / (i - 7))), num_workers=1), "item 7 of Items failed"),
         (Items(lambda i: (torch.ones(2), i - 1)), "run from -1 to 18"),
-        (Items(lambda i: (torch.ones(2), 0.0, -1)), "group, and must be one whole number"),
+        (Items(lambda i: (torch.ones(2), 0.0, -1)), "group, .* must be one whole number"),
         (Items(lambda i: (torch.ones(2), 0.0, np.nan)), "or one finite float"),
-        (Items(lambda i: {"x": 1.0, "y": 1.0, "mask": 1}), "keys x, y, mask"),
+        (Items(lambda i: {"x": 1.0, "y": 1.0, "label": 1}), "keys x, y, label"),
         (DataLoader(Items(plain), batch_size=None), "batch_size=None"),
         (DataLoader(Items(plain), sampler=DistributedSampler(range(20), 2, 0)), "DistributedSampler"),
         (

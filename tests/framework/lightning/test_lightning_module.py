@@ -140,7 +140,7 @@ def test_mistakes_are_named():
         KernwerkDataModule(Split(*rows()), batch_size=0)
     with pytest.raises(KernwerkError, match="must make an optimiser"):
         KernwerkModule(network(), HSICLoss(), SGD(network().parameters()))
-    with pytest.raises(KernwerkError, match="Convert it in the loader's collate_fn"):
+    with pytest.raises(KernwerkError, match="consists of one item"):
         trainer().fit(KernwerkModule(network(), HSICLoss()), DataLoader([{"x": torch.ones(3)}] * 4))
     with pytest.raises(KernwerkError, match=r"\(inputs, targets, groups\)"):
         trainer().fit(KernwerkModule(network(), build("loss", "group_dro")), loader(*rows()))

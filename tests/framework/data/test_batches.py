@@ -1,0 +1,243 @@
+"""Batches as users' projects give them: dictionaries and long tuples, several inputs, tokens, extra items."""
+
+from copy import deepcopy
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from pytorch_lightning import Trainer
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from kernwerk import Data, Inputs, KernwerkError, LazySplit, Loss, Shape, Split, build, fit, load
+from kernwerk.lightning import KernwerkDataModule, KernwerkModule
+from kernwerk_plugins.hsic import HSICLoss
+from reference.texts import WORDS, Net, Texts, pad, texts
+
+BRIEF = {"max_epochs": 2}
+TEXTS = "train data._target_=reference.texts.Texts model._target_=reference.texts.Net"
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+A, B, Y = torch.randn(64, 6, generator=torch.Generator().manual_seed(0)).split([3, 2, 1], 1)
+
+
+class Two(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = nn.Linear(5, 1)
+
+    def forward(self, a, b, labels=None):
+        assert labels is None
+        return self.layer(torch.cat([a, b], 1))
+
+
+def items(form):
+    return [form(*row, number) for number, row in enumerate(zip(A, B, Y, strict=True))]
+
+
+FORMS = {
+    "dictionary": (lambda a, b, y, n: {"b": b, "labels": y, "a": a, "id": n, "name": f"row {n}"}, None),
+    "named": (
+        lambda a, b, y, n: {"a": a, "b": b, "t": y, "labels": n},
+        {"inputs": ["a", "b"], "target": "t"},
+    ),
+    "usual first key": (lambda a, b, y, n: {"x": a, "b": b, "y": y, "id": n}, None),
+    "tuple": (lambda a, b, y, n: (a, b, y), None),
+    "long tuple": (lambda a, b, y, n: (a, b, y, n, f"row {n}"), None),
+    "positions": (lambda a, b, y, n: (n, y, b, a), {"inputs": [3, 2], "target": 1}),
+    "nested tuple": (lambda a, b, y, n: ((a, b), y), None),
+    "nested dictionary": (lambda a, b, y, n: ({"a": a, "b": b, "id": n}, y, f"row {n}"), None),
+}
+
+
+@pytest.mark.parametrize("loss", ["mse", "hsic"])
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_batch_trains_as_the_joined_tensor_does(form, loss):
+    joined = [*zip(torch.cat([A, B], 1), Y, strict=True)]
+    expected = fit(joined, Two().layer, loss, trainer=BRIEF).predict(torch.cat([A, B], 1))
+    rows, batch = items(FORMS[form][0]), FORMS[form][1]
+    predictor = fit(rows, Two(), loss, trainer=BRIEF, batch=batch)
+    np.testing.assert_allclose(predictor.predict(DataLoader(rows, 5)), expected, atol=1e-5)
+    np.testing.assert_allclose(predictor.predict({"a": A.numpy(), "b": B}), expected, atol=1e-5)
+    np.testing.assert_allclose(predictor.predict((A, B)), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_batch_under_a_trainer_of_ones_own(form):
+    plain = KernwerkModule(Two().layer, HSICLoss())
+    Trainer(**BRIEF, **QUIET).fit(plain, DataLoader(TensorDataset(torch.cat([A, B], 1), Y), 16))
+    module, loader = (
+        KernwerkModule(Two(), HSICLoss(), batch=FORMS[form][1]),
+        DataLoader(items(FORMS[form][0]), 16),
+    )
+    (trainer := Trainer(**BRIEF, **QUIET)).fit(module, loader)
+    torch.testing.assert_close(module(A, b=B), expected := plain(torch.cat([A, B], 1)))
+    torch.testing.assert_close(torch.cat(trainer.predict(module, loader)), expected)
+
+
+def test_several_inputs_in_a_split_and_in_the_data_module():
+    rows, lazy = Split(Inputs({"a": A, "b": B}), Y), LazySplit(items(FORMS["dictionary"][0]))
+    found = [
+        fit(Data(Shape((3,), ("y",)), each, normalised=True), Two(), "hsic", trainer=BRIEF).predict((A, B))
+        for each in (rows, lazy)
+    ]
+    np.testing.assert_allclose(*found, atol=1e-6)
+    modules = [KernwerkModule(Two(), HSICLoss()) for _ in range(2)]
+    for module, each in zip(modules, (rows, lazy), strict=True):
+        Trainer(**BRIEF, **QUIET).fit(module, KernwerkDataModule(each))
+    torch.testing.assert_close(modules[0](A, B), modules[1](A, B))
+    with pytest.raises(KernwerkError, match="normalised=True"):
+        fit(Data(Shape((3,), ("y",)), rows), Two(), "hsic")
+
+
+@pytest.mark.parametrize("loss", ["cross_entropy", "hsic", "group_hsic data.group=site loss.weight=1"])
+def test_padded_tokens_train_and_predict(kernwerk, undrawn, loss):
+    run = kernwerk(TEXTS, f"loss={loss} trainer.max_epochs=25")
+    assert run.metrics["target/accuracy"] > 0.9
+    predictor, labels = load(run.folder, trust=True), [item["label"] for item in texts(96, 2)]
+    predicted = predictor.predict(Texts().predict_dataloader())
+    assert np.mean(predicted == labels) == pytest.approx(run.metrics["target/accuracy"])
+    assert predictor.predict(pad(texts(96, 2))).tolist() == predicted.tolist()
+    with pytest.raises(KernwerkError, match="values that are no int64"):
+        predictor.predict({"ids": torch.full((2, 3), 1.5), "mask": torch.ones(2, 3)})
+    with pytest.raises(KernwerkError, match="takes ids, mask"):
+        predictor.predict({"ids": torch.ones(2, 3)})
+
+
+def test_a_run_on_tokens_resumes_exactly(kernwerk, undrawn):
+    command = f"{TEXTS} data.inputs=[ids,mask] data.target=label solver.schedule=constant loss=hsic"
+    whole = kernwerk(command, "trainer.max_epochs=4")
+    kernwerk(command, "trainer.max_epochs=2", out="cut")
+    resumed = kernwerk(command, "trainer.max_epochs=4 resume=true", out="cut")
+    assert resumed.metrics == whole.metrics
+    batch = pad(texts(9, 5))
+    assert (
+        load(whole.folder, trust=True).scores(batch) == load(resumed.folder, trust=True).scores(batch)
+    ).all()
+
+
+@pytest.mark.slow
+def test_two_ranks_train_on_tokens_as_one_does(kernwerk):
+    runs = [
+        kernwerk(TEXTS, f"loss=hsic trainer.max_epochs=2 trainer.devices={n} trainer.precision=64")
+        for n in (1, 2)
+    ]
+    np.testing.assert_allclose(
+        *(load(run.folder, trust=True).scores(pad(texts(9, 5))) for run in runs), atol=1e-7
+    )
+
+
+class Spy(Loss):
+    spans_batch = True
+
+    def forward(self, prediction, target, inputs):
+        self.seen = inputs, prediction.detach()
+        return prediction.square().mean()
+
+
+def test_a_loss_that_spans_the_batch_gets_the_features_of_tokens():
+    fit(Texts(), network := Net(), loss := Spy(), {"_name_": "gradient", "patience": None}, trainer=BRIEF)
+    assert not loss.seen[0].requires_grad
+    torch.testing.assert_close(network.head(loss.seen[0]), loss.seen[1])  # From the last validation.
+    module = KernwerkModule(network, loss := Spy(), partial(torch.optim.SGD, lr=0.0))
+    Trainer(max_steps=1, limit_val_batches=0, **QUIET).fit(module, Texts())
+    torch.testing.assert_close(network.head(loss.seen[0]), loss.seen[1])
+
+
+@pytest.mark.parametrize("column", [..., (slice(None), 0)])
+def test_indices_beyond_the_digits_of_float32_arrive_whole(column):
+    class Hashed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.vectors = nn.Embedding(2, 2)
+
+        def forward(self, ids):
+            return {"logits": self.vectors(ids[column] % 2)}
+
+    ids = 2**40 + torch.arange(64)
+    predictor = fit(
+        TensorDataset(ids, ids % 2),
+        Hashed(),
+        "cross_entropy",
+        {"_name_": "gradient", "lr": 0.3},
+        trainer={"max_epochs": 20},
+    )
+    assert predictor.predict(ids.numpy()).tolist() == (ids % 2).tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.long, torch.uint8])
+def test_integers_still_reach_a_linear_layer_as_floats(dtype):
+    counts, layer = torch.randint(WORDS, (64, 3)), nn.Linear(3, 1)
+    found = [
+        fit(TensorDataset(x, Y), deepcopy(layer), "hsic", trainer=BRIEF).predict(x)
+        for x in (counts.to(dtype), counts.float())
+    ]
+    np.testing.assert_allclose(*found, atol=1e-6)
+
+
+def test_one_input_of_floats_may_be_padded_to_any_length():
+    class Pooled(nn.Linear):
+        def forward(self, series):
+            return super().forward(series.sum(1, keepdim=True))
+
+    def padded(rows):
+        return nn.utils.rnn.pad_sequence(rows, batch_first=True), torch.stack([row.sum() for row in rows])
+
+    loader = DataLoader([torch.randn(2 + n // 10) for n in range(90)], 8, collate_fn=padded)
+    predictor = fit(
+        loader, Pooled(1, 1), "mse", {"_name_": "gradient", "lr": 0.1}, trainer={"max_epochs": 15}
+    )
+    assert predictor.predict(np.ones((1, 3))) == pytest.approx(3, abs=0.1)
+    with pytest.raises(KernwerkError, match="Give all inputs one shape"):
+        fit(loader, "linear", "mse")
+
+
+def test_sensitive_attributes_reach_the_loss_by_their_numbers():
+    class Keeper(Loss):
+        needs_groups = True
+
+        def forward(self, prediction, target, inputs, groups):
+            torch.testing.assert_close(self.attributes[groups], inputs[:, :2].double())
+            return (prediction - target).square().mean()
+
+    rows = [
+        {"x": torch.stack([(b[0] > 0).float(), *a]), "y": y, "sex": int(b[0] > 0), "age": a[0]}
+        for a, b, y in zip(A, B, Y, strict=True)
+    ]
+    fit(rows, nn.Linear(4, 1), loss := Keeper(), trainer=BRIEF, batch={"sensitive": ["sex", "age"]})
+    assert loss.continuous_groups == (False, True)
+
+
+def test_a_data_module_keeps_a_setting_that_it_takes_itself():
+    data = build("data", {"_target_": f"{__name__}.of_target", "target": 2.0, "task": "regression"}).load(0)
+    assert data.train.targets.unique().tolist() == [2]
+
+
+def of_target(target):
+    return [(a, int(target)) for a in A]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("data.target=tag", "data.target names 'tag', but a batch's items are ids, mask, label"),
+        ("data.inputs=[ids,label] data.target=label", "'label' is both an input and the target"),
+        ("data.inputs=[ids,text]", "inputs are text"),
+        ("data.inputs=[ids,age]", "unexpected keyword argument 'age'. data.inputs chooses"),
+        ("data.group=text", "groups are text"),
+        ("data.group=[site,age]", "several attributes in data.sensitive"),
+        ("data.task=classes", "task is 'classes'"),
+        ("data.target=tags data.task=classification", "use data.task=multilabel"),
+        ("data.input=ids", "no argument 'input'"),
+        ("model.outputs=3", "one output for each class"),
+    ],
+)
+def test_what_cannot_work_is_refused_in_a_line(kernwerk, words, message):
+    assert message in kernwerk(TEXTS, words).error
+
+
+def test_a_registered_model_takes_one_tensor(kernwerk):
+    command = "train data._target_=reference.texts.Texts model=mlp"
+    assert "The model takes one tensor, but a batch's inputs are among ids, mask" in kernwerk(command).error
+    assert "this model takes one tensor" in kernwerk(command, "data.inputs=[ids,mask]").error
