@@ -11,7 +11,7 @@ from kernwerk._cli.arguments import Arguments, find_primary, parse_arguments
 from kernwerk._cli.showing import run_completion, show
 from kernwerk._config.composition import compose_command
 from kernwerk._config.errors import short_config_errors
-from kernwerk._config.overrides import first_job_overrides
+from kernwerk._config.overrides import first_job_overrides, skipped_by
 from kernwerk._errors import KernwerkError
 from kernwerk._runs import GC_THRESHOLD, terminal
 from kernwerk._runs.stopping import INTERRUPTED, unwinding_on_sigterm
@@ -69,7 +69,9 @@ def _dispatch(arguments: Arguments) -> None:
         composed, overrides = compose_command(primary, arguments.words, arguments.multirun)
         with short_config_errors(primary, overrides):
             if arguments.is_info_only:
-                show(task, primary, composed, first_job_overrides(overrides), arguments)
+                first = first_job_overrides(overrides)
+                own = [text for text in first if text not in skipped_by(composed, first)]
+                show(task, primary, composed, own, arguments)
             else:
                 from kernwerk._cli.running import run_task
 

@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from kernwerk._config.composition import enter_first_job, resolve_config
-from kernwerk._config.overrides import is_sweep, key_of, quote
+from kernwerk._config.overrides import choices_of, component_keys, is_sweep, key_of, quote
 from kernwerk._config.schemas import config_loader
 from kernwerk._errors import KernwerkError
 from kernwerk._runs.job import run_job
@@ -64,7 +64,9 @@ def _make_sweep(task: str, config: dict[str, Any], hydra_config: DictConfig, ove
         raise KernwerkError("With -m, out is the sweep's one folder. Give a single name.")
     folder = hydra_config.sweep.dir if "hydra.sweep.dir" in map(key_of, overrides) else config["out"]
     objective = Objective.of(config, _direction(hydra_config.sweeper))
-    return Sweep(task, Path(os.path.abspath(os.path.expanduser(str(folder)))), objective)
+    is_grid = hydra_config.sweeper._target_.endswith(".BasicSweeper")
+    later_values = [each for text in overrides for each in choices_of(text)[1:]] if is_grid else []
+    return Sweep(task, Path(os.path.abspath(os.path.expanduser(str(folder)))), objective, later_values)
 
 
 def _direction(sweeper: DictConfig) -> str | None:
@@ -78,7 +80,7 @@ def _run_sweep(sweep: Sweep, primary: str, overrides: list[str]) -> None:
     overrides = [text for text in overrides if key_of(text) != "hydra.sweep.dir"]
     overrides += [f"hydra.sweep.dir={quote(str(sweep.folder))}", "hydra.mode=MULTIRUN"]
     try:
-        with config_loader():
+        with config_loader(component_keys(overrides)):
             cast(Any, GlobalHydra.instance().hydra).multirun(primary, sweep.job, overrides)
     except RuntimeError as error:  # How joblib and submitit report a process that died.
         sweep.conclude()

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Any, cast
 
 import yaml
@@ -21,14 +22,17 @@ from hydra.core.override_parser.types import QuotedString, ValueType
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from kernwerk._config.errors import explain_unknown_key, short_config_errors
+from kernwerk._config.errors import explain_unknown_key, short_config_errors, suggest_key
 from kernwerk._config.overrides import (
     choices_of,
+    component_keys,
     first_job_overrides,
+    is_sweep,
     key_of,
     keys_set_by,
     parse_value,
     path_of,
+    skipped_by,
     to_hydra_override,
 )
 from kernwerk._config.schemas import (
@@ -88,7 +92,10 @@ def compose_command(primary: str, words: list[str], sweeping: bool = False) -> t
     overrides += [text for text in choices if text not in overrides]
 
     with short_config_errors(primary, overrides):
-        return _set_values(primary, bases[0], overrides, choices), overrides
+        for_others = _for_later_jobs(primary, overrides, choices, present)
+    own = [text for text in overrides if key_of(text) not in for_others]
+    with short_config_errors(primary, own):
+        return _set_values(primary, bases[0], own, choices), overrides
 
 
 def compose(primary: str, overrides: list[str]) -> DictConfig:
@@ -292,7 +299,7 @@ def _compose_bases(primary: str, choices: list[str]) -> list[_BaseConfig]:
     bases = []
     for job in [first, *others]:
         with short_config_errors(primary, job):
-            composed = load(primary, job)
+            composed = load(primary, job, component_keys(choices) if others else ())
         if "out" not in composed:  # Without run.yaml, Hydra would make folders and log files of its own.
             raise KernwerkError(
                 "The config lacks the keys of every run. Start its defaults list with the task."
@@ -311,6 +318,24 @@ def _deletions(bases: list[_BaseConfig], given_targets: set[str], choices: list[
     # All jobs share these overrides, so a component stays if any job needs it.
     paths = set.intersection(*replaced) - {path_of(text) for text in choices}
     return [f"~{bases[0].groups[path]}" for path in sorted(paths) if not _is_below(path, paths)]
+
+
+def _for_later_jobs(primary: str, overrides: list[str], choices: list[str], present: set[str]) -> set[str]:
+    """The keys that a sweep's first job lacks, and a later one has. A key that no job has is an error."""
+    optional, swept = component_keys(overrides), [text for text in choices if is_sweep(text)]
+    if not swept or all(path_of(key) in present for key in optional):
+        return set()
+    lacking, known = list[set[str]](), dict.fromkeys(KINDS)
+    for chosen in product(*map(choices_of, swept)):
+        picked = dict(zip(swept, chosen, strict=True))
+        job = first_job_overrides([picked.get(text, text) for text in overrides])
+        config = _without_hydra(load(primary, job, optional))
+        lacking.append({*map(key_of, skipped_by(config, job))})
+        if not set.intersection(*lacking):
+            return lacking[0]
+        known |= flatten(cast(dict[str, Any], OmegaConf.to_container(config)))
+    path = path_of(min(set.intersection(*lacking)))
+    raise KernwerkError(f"No job of this sweep has the key {path!r}. {suggest_key(path, [*known])}")
 
 
 def _set_values(primary: str, base: _BaseConfig, overrides: list[str], choices: list[str]) -> DictConfig:

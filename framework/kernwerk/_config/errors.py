@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from kernwerk._config.overrides import first_job_overrides, key_of, path_of
-from kernwerk._config.schemas import config_loader, load
+from kernwerk._config.schemas import config_loader, load, unknown_key
 from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._instantiate import TARGET
 from kernwerk._registry.catalogue import KINDS
@@ -42,7 +42,7 @@ def _explain(error: Exception, primary: str, overrides: list[str]) -> str:
     unnamed = re.search(r"merging override \+*(callbacks|metrics)=", str(error))
     if unnamed:
         return f"Each of the {unnamed[1]} needs a name. Write {unnamed[1]}.NAME.{TARGET}=MODULE.CLASS."
-    key = _unknown_key(error)
+    key = unknown_key(error)
     if key:
         overrides = first_job_overrides(overrides)
         config = _load_without(key, primary, overrides)
@@ -66,18 +66,13 @@ def _explain_option(error: MissingConfigException) -> str | None:
     return f"Unknown {group} {name!r}. {suggestion(name, options)}" if name and options else None
 
 
-def _unknown_key(error: Exception) -> str | None:
-    match = re.search(r"Could not override '([^']+)'", str(error))
-    return match[1] if match else None
-
-
 def _load_without(key: str, primary: str, overrides: list[str]) -> DictConfig | None:
     """The config without this key's override, and without any further ones that Hydra does not know."""
     rest = [text for text in overrides if key_of(text) != key]
     try:
         return load(primary, rest)
     except HydraException as error:
-        further = _unknown_key(error)
+        further = unknown_key(error)
         return _load_without(further, primary, rest) if further and further in map(key_of, rest) else None
 
 
@@ -94,10 +89,10 @@ def explain_unknown_key(key: str, config: dict[str, Any], groups: list[str], ove
     if "." in parent and parent in flat and parent not in map(path_of, groups):
         return f"{parent} is a single value. To give it arguments, add {parent}.{TARGET}=MODULE.CLASS."
     context = f" for {owner}={flat[owner]}" if parent and owner in flat else ""
-    return f"Unknown key {key!r}{context}. {_suggest_key(key, keys)}"
+    return f"Unknown key {key!r}{context}. {suggest_key(key, keys)}"
 
 
-def _suggest_key(key: str, keys: list[str]) -> str:
+def suggest_key(key: str, keys: list[str]) -> str:
     """Name the components that have this setting, or else the key that was most likely meant."""
     parent, _, name = key.rpartition(".")
     if parent in KINDS and parent in keys:

@@ -8,7 +8,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override, Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from kernwerk._errors import KernwerkError
@@ -97,6 +97,30 @@ def keys_set_by(override: str) -> list[str]:
     """Its path, and for a mapping each path below."""
     path, value = path_of(override), parse_value(override)
     return [path, *flatten(value, path)] if isinstance(value, dict) else [path]
+
+
+def component_keys(overrides: list[str]) -> set[str]:
+    """The keys that set a component's setting. In a sweep, each applies to the jobs that have it."""
+    plain = (text for text in overrides if text[0] not in "+~" and "." in path_of(text))
+    return {key_of(text) for text in plain if path_of(text).partition(".")[0] in KINDS}
+
+
+def has_place(override: str, config: DictConfig) -> bool:
+    """Whether the config has the key that this override sets, whatever its value."""
+    node: Any = OmegaConf.to_container(config)
+    for key in path_of(override).split("."):
+        if isinstance(node, list):  # Hydra has checked the index.
+            return True
+        if not isinstance(node, dict) or key not in node:
+            return False
+        node = node[key]
+    return True
+
+
+def skipped_by(job: DictConfig, overrides: list[str]) -> list[str]:
+    """The overrides of a sweep that are meant for the components of other jobs."""
+    optional = component_keys(overrides)
+    return [text for text in overrides if key_of(text) in optional and not has_place(text, job)]
 
 
 def _parse(text: str) -> Override | None:

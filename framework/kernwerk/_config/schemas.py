@@ -1,6 +1,7 @@
 """What Hydra composes from: the search path, a config for each component, a user's file, and logger lists."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,16 +9,18 @@ from typing import Any, ClassVar, Self, cast
 
 import hydra
 import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
+from hydra.errors import HydraException
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from kernwerk._config.overrides import key_of, path_of
+from kernwerk._config.overrides import has_place, key_of, path_of
 from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._instantiate import TARGET, is_target
 from kernwerk._registry.catalogue import KINDS, PROJECT, REQUIRED, Entry
@@ -116,15 +119,49 @@ def _schema_error(entry: Entry, error: Exception) -> str:
 
 
 @contextmanager
-def config_loader() -> Iterator[ConfigLoader]:
-    """Initialise Hydra on Kernwerk's search path."""
+def config_loader(optional: Collection[str] = ()) -> Iterator[ConfigLoader]:
+    """Initialise Hydra on Kernwerk's search path. The `optional` keys apply to configs that have them."""
     with hydra.initialize_config_module(CONFIG_PACKAGE, version_base="1.3"):
+        if optional:
+            instance = cast(Any, GlobalHydra.instance().hydra)
+            instance.config_loader = _LenientLoader(instance.config_loader.get_search_path(), optional)
         yield GlobalHydra.instance().config_loader()
 
 
-def load(primary: str, overrides: list[str]) -> DictConfig:
+class _LenientLoader(ConfigLoaderImpl):
+    """Sweepers and launchers compose each job themselves, so only their loader can skip an override."""
+
+    def __init__(self, search_path: ConfigSearchPath, optional: Collection[str]) -> None:
+        super().__init__(search_path)
+        self._optional = optional
+
+    def load_configuration(
+        self, config_name: str | None, overrides: list[str], *others: Any, **named: Any
+    ) -> DictConfig:
+        try:
+            return super().load_configuration(config_name, overrides, *others, **named)
+        except HydraException as error:
+            key = unknown_key(error)
+            rest = [text for text in overrides if key_of(text) != key]
+            if key is None or key not in self._optional or rest == overrides:
+                raise
+            config = self.load_configuration(config_name, rest, *others, **named)
+            if has_place(key, config):  # So the fault is in its value.
+                raise
+        # A sweeper takes its overrides from this record.
+        config.hydra.overrides.task = [text for text in overrides if text not in config.hydra.overrides.hydra]
+        return config
+
+
+def unknown_key(error: Exception) -> str | None:
+    """The key of the override for which Hydra found no place, if that is its error."""
+    match = re.search(r"Could not override '([^']+)'", str(error))
+    return match[1] if match else None
+
+
+def load(primary: str, overrides: list[str], optional: Collection[str] = ()) -> DictConfig:
     """Let Hydra compose the config, with its own keys under `hydra`. The overrides are not rewritten."""
-    with config_loader():
+    with config_loader(optional):
         return hydra.compose(primary, overrides, return_hydra_config=True)
 
 

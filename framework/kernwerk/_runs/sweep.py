@@ -10,9 +10,10 @@ import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from itertools import chain, count
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any, Literal, Self
 
 import yaml
@@ -20,7 +21,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from kernwerk._config.composition import resolve_config
-from kernwerk._config.overrides import key_of, keys_set_by, path_of, value_of
+from kernwerk._config.overrides import key_of, keys_set_by, path_of, skipped_by, value_of
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, check_choice, suggestion
 from kernwerk._instantiate import TARGET
@@ -54,14 +55,14 @@ from kernwerk._storage.folder import (
 )
 from kernwerk._storage.upgrade import same_overrides
 from kernwerk._storage.writing import when_closed, write_csv, write_text
-from kernwerk.report import Table
+from kernwerk.report import Table, format_number
 from kernwerk.utils import as_list, parse_setting
 
-_TABLE, _BEST = "sweep.csv", "best.json"
+_TABLE, _POOLED, _BEST = "sweep.csv", "pooled.csv", "best.json"
 # Not a run's manifest, since with overwrite=true a run and a sweep may share a folder.
 _MANIFEST = ".kernwerk-sweep.json"
 # The summary, and what Hydra's basic sweeper and Optuna's write.
-_FILES = (_TABLE, _BEST, SWEEP_CONFIG, "optimization_results.yaml")
+_FILES = (_TABLE, _POOLED, _BEST, SWEEP_CONFIG, "optimization_results.yaml")
 # Overrides that say how a folder is used, and so are no columns of the table.
 _FOLDER_KEYS = ("resume", "overwrite")
 
@@ -121,6 +122,8 @@ class Sweep:
     task: str
     folder: Path
     objective: "Objective"
+    #: Of a grid, the overrides for each value but the first of its key.
+    later_values: Collection[str] = ()
     launch: str = field(default_factory=_new_launch_id)
 
     @contextmanager
@@ -159,7 +162,10 @@ class Sweep:
     def job(self, composed: DictConfig) -> float:
         """Run Hydra's current job, and return its objective for the sweeper, or NaN if it has none."""
         state = HydraConfig.get()
-        overrides = [text for text in state.overrides.task if not text.startswith("out=")]
+        skipped = skipped_by(composed, list(state.overrides.task))
+        if any(text in self.later_values for text in skipped):
+            return math.nan  # Without that setting, it is the same job as with the first value.
+        overrides = [t for t in state.overrides.task if not t.startswith("out=") and t not in skipped]
         label = f"Job {state.job.num}"
         job = Job(Path(state.runtime.output_dir), " ".join(overrides), overrides, self.launch)
         if multiprocessing.get_start_method(allow_none=True) == "loky":
@@ -393,11 +399,14 @@ def _summarise_jobs(jobs: Sequence[Job], folder: Path, objective: Objective, lau
     metric = objective.metric(names)
 
     wanted = dict.fromkeys([metric or "", *objective.task.headline_metrics])
-    shown = [name for name in wanted if name in names]
-    columns = ["job", *varied, "status", *(shown or names[:3])]
+    shown = [name for name in wanted if name in names] or names[:3]
+    columns = ["job", *varied, "status", *shown]
     terminal.show(Table("Sweep", columns, [[row[column] for column in columns] for row in rows]))
 
-    when_closed(folder / _BEST, lambda: (folder / _BEST).unlink(missing_ok=True))
+    for file in (folder / _POOLED, folder / _BEST):
+        when_closed(file, partial(file.unlink, missing_ok=True))
+    if "seed" in varied and names:
+        _pool_seeds(rows, [key for key in varied if key != "seed"], names, shown, folder)
     reason = _ranking_error(varied, names, metric, objective)
     if names and reason:
         print(f"No job is named the best, because {reason}".strip())
@@ -426,6 +435,34 @@ def _write_table(jobs: Sequence[Job], folder: Path) -> tuple[list[dict[str, Any]
     ]
     write_csv(pd.DataFrame(rows, dtype=object), folder / _TABLE)
     return rows, keys, names
+
+
+def _pool_seeds(
+    rows: list[dict[str, Any]], keys: list[str], names: list[str], shown: list[str], folder: Path
+) -> None:
+    """Print and write each metric's mean and standard error over finished jobs that differ only in seed."""
+    import pandas as pd
+
+    groups: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
+    for row in rows:
+        if row["status"] == "finished":
+            groups.setdefault(tuple(row[key] for key in keys), []).append(row)
+    written, printed = [], []
+    for setting, jobs in groups.items():
+        pooled = {
+            name: _mean_and_error([job[name] for job in jobs if job[name] is not None]) for name in names
+        }
+        written.append([*setting, len(jobs), *chain(*pooled.values())])
+        cells = (" ± ".join(format_number(v) for v in pooled[name] if v is not None) for name in shown)
+        printed.append([*setting, len(jobs), *cells])
+    columns = [column for name in names for column in (name, f"{name}/standard_error")]
+    write_csv(pd.DataFrame(written, columns=[*keys, "seeds", *columns], dtype=object), folder / _POOLED)
+    print("Mean ± standard error over seeds:", flush=True)
+    terminal.show(Table("Seeds", [*keys, "seeds", *shown], printed))
+
+
+def _mean_and_error(values: list[float]) -> tuple[float | None, float | None]:
+    return fmean(values) if values else None, stdev(values) / len(values) ** 0.5 if len(values) > 1 else None
 
 
 def _user_overrides(overrides: list[str]) -> list[str]:

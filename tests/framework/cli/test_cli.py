@@ -32,7 +32,7 @@ assert not {"pytorch_lightning", "wandb", "torchvision"} & sys.modules.keys()
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     assert "The Gaussian kernel" in finished.stdout
-    assert "hsic, mae, mse" in finished.stdout
+    assert "hsic, irm, mae" in finished.stdout
 
 
 def test_help_and_mistyped_keys_come_from_a_cache_without_torch(tmp_path):
@@ -122,8 +122,8 @@ def test_a_mistake_gets_one_line_and_leaves_no_folder(command, message, kernwerk
 
 
 def test_a_sweep_is_checked_before_its_first_job(kernwerk):
-    finished = kernwerk("-m loss=hsic,mse loss.estimator=unbiased")
-    assert "Not every job" in finished.error
+    finished = kernwerk("-m loss=mse,hsic loss.estimator=unbiased loss.step_size=1")
+    assert "No job of this sweep has the key 'loss.step_size'. It belongs to loss=group_dro" in finished.error
     assert not (finished.folder / "0").exists()
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import yaml
 
 from kernwerk import KernwerkError
 from reference.rank_task import result_with
@@ -61,6 +62,46 @@ def test_the_best_job_is_chosen_on_validation_rows_and_written_to_a_file(sweep, 
     assert "their validation rows differ" in sweep("data={part:1},{part:2}").out
     assert not Path("s/best.json").exists()
     assert "No job is named" in sweep("size=1,2", body=lambda run: result_with({"other": 1}), out="t").out
+
+
+def test_the_summary_pools_seeds(sweep):
+    finished = sweep("size=10,-1,2 seed=0,1,5")
+    jobs, pooled = pd.read_csv("s/sweep.csv").dropna(subset="target/mse"), pd.read_csv("s/pooled.csv")
+    expected = jobs.groupby("size", sort=False)["target/mse"].agg(["count", "mean", "sem"]).reset_index()
+    found = pooled[["size", "seeds", "target/mse", "target/mse/standard_error"]]
+    assert found.to_numpy() == pytest.approx(expected.to_numpy())
+    assert "2 3 4 ± 1.528 -4 ± 1.528" in " ".join(finished.out.split())
+    assert "over seeds" not in sweep("size=10,2").out
+    assert not Path("s/pooled.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (
+            "loss=mse,hsic loss.estimator=biased,unbiased",
+            [{"_name_": "mse"}, {"estimator": "biased"}, {"estimator": "unbiased"}],
+        ),
+        (
+            "loss=mae,hsic,vrex loss.weight=3 loss.input_kernel=laplacian loss.input_kernel.sigma=2",
+            [{"_name_": "mae"}, {"input_kernel._name_": "laplacian", "input_kernel.sigma": 2}, {"weight": 3}],
+        ),
+        (
+            "loss=mse,hsic loss.input_kernel=linear,matern loss.input_kernel.nu=0.5",
+            [{"_name_": "mse"}, {"input_kernel._name_": "linear"}, {"input_kernel.nu": 0.5}],
+        ),
+    ],
+)
+def test_a_setting_applies_to_the_components_that_have_it(kernwerk, table, overrides, expected):
+    small = "data.group=kind model=linear trainer.max_steps=1"
+    finished = kernwerk(TABLE.removesuffix(" data.drop=kind"), small, overrides, out="s")
+    assert finished.code == 0, finished.err
+    folders = [Path("s", str(job)) for job in column("job")]
+    for folder, settings in zip(folders, expected, strict=True):
+        loss = pd.json_normalize(yaml.safe_load((folder / "config.yaml").read_text())["loss"]).iloc[0]
+        assert loss[[*settings]].to_dict() == settings
+    assert "loss." not in str(json.loads((folders[0] / "job.json").read_text())["overrides"])
+    assert "skipped" not in finished.out
 
 
 def test_a_task_names_its_own_objective_and_headline_metrics(kernwerk, table):
