@@ -6,7 +6,7 @@ import hashlib
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -74,6 +74,7 @@ class ImagePreprocessing:
         targets: Tensor,
         augment: bool | dict[str, Any] = False,
         workers: int | Literal["auto"] = "auto",
+        groups: Tensor | None = None,
     ) -> LazySplit:
         """Make a split that reads image files on demand.
 
@@ -84,6 +85,7 @@ class ImagePreprocessing:
                 a random horizontal flip. A config is used like `transform`, and before it.
             workers: The number of decoding processes. "auto" leaves a core for training, and starts none for
                 few files, or where each would run the calling script again, as on Windows and macOS.
+            groups: Each image's group, such as its domain, as (n,) integers from 0.
 
         Raises:
             KernwerkError: If a file cannot be read as an image.
@@ -95,35 +97,44 @@ class ImagePreprocessing:
         resize = [v2.Resize(round(self.size * _RESIZE_OVER_CROP)), v2.CenterCrop(self.size)]
         to_floats = [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True)]
         normalise = v2.Compose([*to_floats, v2.Normalize(list(self.mean), list(self.std))])
-        plain = ImageFiles(files, targets, [*custom, *resize, normalise])
+        plain = ImageFiles(
+            files, (targets,) if groups is None else (targets, groups), [*custom, *resize, normalise]
+        )
         augmented = None
         if augment is True:
             crop = v2.RandomResizedCrop(self.size, scale=(_MIN_CROP_AREA, 1.0))
             rest = plain.transforms if custom else [normalise]
-            augmented = ImageFiles(files, targets, [crop, v2.RandomHorizontalFlip(), *rest])
+            augmented = replace(plain, transforms=[crop, v2.RandomHorizontalFlip(), *rest])
         elif augment is not False:
-            augmented = ImageFiles(
-                files, targets, [_build_transform(augment, "data.train_transform"), *plain.transforms]
+            augmented = replace(
+                plain, transforms=[_build_transform(augment, "data.train_transform"), *plain.transforms]
             )
             _check_same_scale(plain, augmented)
         count, least = _automatic_workers(len(files)) if workers == "auto" else (workers, 0)
         key = _files_hash(files)
         return LazySplit(
-            plain, augmented=augmented, targets=targets, workers=count, key=key, _items_per_worker=least
+            plain,
+            augmented=augmented,
+            targets=targets,
+            groups=groups,
+            workers=count,
+            key=key,
+            _items_per_worker=least,
         )
 
 
 @dataclass(frozen=True)
-class ImageFiles(Dataset[tuple[Tensor, Tensor]]):
+class ImageFiles(Dataset[tuple[Tensor, ...]]):
     files: Sequence[str]
-    targets: Tensor
+    #: The targets, and the groups if there are any.
+    labels: tuple[Tensor, ...]
     #: They are applied in turn, until one gives a tensor.
     transforms: list[Transform]
 
     def __len__(self) -> int:
         return len(self.files)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+    def __getitem__(self, index: int) -> tuple[Tensor, ...]:
         image: Any = _open_image(self.files[index])
         try:
             for transform in self.transforms:
@@ -132,7 +143,7 @@ class ImageFiles(Dataset[tuple[Tensor, Tensor]]):
                     break
         except Exception as error:
             raise wrap_user_error(error, f"Transforming {self.files[index]}") from error
-        return image.as_subclass(Tensor), self.targets[index]
+        return image.as_subclass(Tensor), *(each[index] for each in self.labels)
 
 
 def _check_same_scale(plain: ImageFiles, augmented: ImageFiles) -> None:

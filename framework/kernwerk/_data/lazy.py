@@ -56,6 +56,7 @@ class LazySplit:
             `collate_fn` and workers are kept.
         augmented: The same items with augmentation, which are read for training batches only.
         targets: Every item's target, (n,) or (n, outputs). With None, one pass over the data collects them.
+        groups: Every item's group, (n,). Items that have groups need both to be spared that pass.
         workers: The number of reading processes. By default a `DataLoader`'s own number, or 0.
         key: A string that changes whenever the inputs do, such as a hash of the files' names and sizes. A run
             resumes only if it is unchanged. With None, a few inputs are compared instead.
@@ -81,6 +82,7 @@ class LazySplit:
         *,
         augmented: Dataset[Any] | None = None,
         targets: Tensor | None = None,
+        groups: Tensor | None = None,
         workers: int | None = None,
         key: str | None = None,
         _transfer: Transfer | None = None,
@@ -89,7 +91,7 @@ class LazySplit:
     ) -> None:
         loader = dataset if isinstance(dataset, DataLoader) else None
         items: Any = dataset if loader is None else loader.dataset
-        _check_dataset(items, {"augmented": augmented, "targets": targets}, workers)
+        _check_dataset(items, {"augmented": augmented, "targets": targets, "groups": groups}, workers)
         self._spec = _read_spec(items, items if augmented is None else augmented, loader, workers, _transfer)
         self._spec = replace(self._spec, layout=_layout or BatchLayout())
         self._sampler = None if loader is None else SeededSampler(loader)
@@ -112,9 +114,11 @@ class LazySplit:
         self._label_layout = _label_layout(first)
         #: The targets and groups, beside inputs without columns. None until they are needed.
         self._labels: Split | None = None
-        if targets is not None and first.groups is None:
-            given = _match_targets(as_tensor(targets, "targets").cpu()[self._indices], first)
-            self._labels = Split(torch.empty(len(given), 0), given)
+        if groups is not None:
+            groups = _match_labels("groups", groups, self._indices, first.groups)
+        if targets is not None and (first.groups is None or groups is not None):
+            targets = _match_labels("targets", targets, self._indices, first.targets)
+            self._labels = Split(torch.empty(len(targets), 0), targets, groups)
 
     @property
     def targets(self) -> Tensor:
@@ -301,14 +305,16 @@ def check_fits(n_samples: int, bytes_per_sample: int, advice: str, held: int = 0
     check_memory(needed, "cpu", f"Working on all {n_samples:,} rows at once", advice)
 
 
-def _match_targets(targets: Tensor, first: Split) -> Tensor:
-    """Check the given targets against those of the first batch, and give them its dtype and layout."""
-    stated = targets[: len(first)]
-    if stated.numel() != first.targets.numel() or not torch.allclose(
-        stated.double().flatten(), first.targets.double().flatten(), equal_nan=True
+def _match_labels(name: str, given: Tensor, indices: np.ndarray, first: Tensor | None) -> Tensor:
+    """Check given targets or groups against those of the first batch, and give them its dtype and layout."""
+    labels = as_tensor(given, name).cpu()[indices]
+    if (
+        first is None
+        or (stated := labels[: len(first)]).numel() != first.numel()
+        or not torch.allclose(stated.double().flatten(), first.double().flatten(), equal_nan=True)
     ):
-        raise KernwerkError("targets differs from the targets of the items. Correct it, or leave it out.")
-    return targets.to(first.targets.dtype).reshape(-1, *first.targets.shape[1:])
+        raise KernwerkError(f"{name} differs from the {name} of the items. Correct it, or leave it out.")
+    return labels.to(first.dtype).reshape(-1, *first.shape[1:])
 
 
 def _label_layout(batch: Split) -> tuple[torch.Size, bool]:

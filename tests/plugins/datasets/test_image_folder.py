@@ -156,3 +156,48 @@ def test_the_fingerprint_survives_a_copy_but_not_a_changed_image():
     assert fingerprint("copy") == fingerprint("train")
     Image.new("RGB", (5, 5)).save(find_images("copy")[5])
     assert fingerprint("copy") != fingerprint("train")
+
+
+@pytest.fixture
+def domains():
+    for seed, name in enumerate(["art", "photo", "sketch"]):
+        write_images(f"domains/{name}", 2, seed)
+    shutil.rmtree("domains/art/blue")
+
+
+@pytest.mark.usefixtures("domains")
+def test_domains_become_groups_without_reading_the_images():
+    Path("domains/photo/red/1.png").write_bytes(Path("domains/photo/red/1.png").read_bytes()[:500])
+    data = ImageFolder("domains", size=8, layout="domain/class").load(0)
+    assert (data.shape.outputs, data.group_names[1]) == (("blue", "green", "red"), ("art", "photo", "sketch"))
+    assert data.train.groups.tolist() == [0] * 4 + [1] * 6 + [2] * 6
+    assert data.train.targets.tolist() == [1, 1, 2, 2] + [0, 0, 1, 1, 2, 2] * 2
+    read = data.train[torch.tensor([0, 4, 15])].load()
+    assert (read.groups.tolist(), read.targets.tolist()) == ([0, 1, 2], [1, 0, 2])
+    assert read.inputs.mean((2, 3)).argmax(1).tolist() == [1, 2, 0]
+
+
+@pytest.mark.usefixtures("domains")
+def test_domains_are_not_taken_for_classes_unasked():
+    with pytest.raises(KernwerkError, match=r"look like domains.*data.layout=domain/class"):
+        ImageFolder("domains", size=8).load(0)
+    assert ImageFolder("domains", size=8, layout="class").load(0).shape.outputs == ("art", "photo", "sketch")
+    with pytest.raises(KernwerkError, match=r"Put each image at train.DOMAIN.CLASS.IMAGE"):
+        ImageFolder("train", layout="domain/class").load(0)
+    for name in ("red", "green", "blue"):  # As in Tiny ImageNet.
+        shutil.copytree(f"train/{name}", f"tiny/{name}/images")
+    assert ImageFolder("tiny", size=8).load(0).shape.n_outputs == 3
+
+
+@pytest.mark.usefixtures("domains", "undrawn")
+def test_a_test_domain_is_left_out_of_training(kernwerk):
+    data = ImageFolder("domains", "domains/photo", size=8, layout="domain/class").load(0)
+    assert (data.group_names[1], len(data.train), len(data.target)) == (("art", "sketch"), 10, 6)
+    for name in ("cartoon", "sketch"):
+        write_images(f"new/{name}", 1)
+    assert (
+        ImageFolder("domains", "new", layout="domain/class").load(0).target.groups.tolist()
+        == [3] * 3 + [2] * 3
+    )
+    command = "data=image_folder data.path=domains data.layout=domain/class data.size=8 data.test_path=new"
+    assert kernwerk(command, "loss=coral model.width=8 trainer.max_epochs=2").metrics["target/rows"] == 6
