@@ -21,6 +21,7 @@ from kernwerk._runs.stopping import INTERRUPTED, TERMINATED
 from kernwerk._runs.wandb_logger import RunWandbLogger, wandb_session
 from kernwerk._runs.wandb_options import WandbOptions
 from kernwerk._storage.writing import atomic_write
+from kernwerk.lightning._packages import either
 from kernwerk.utils import warn
 
 
@@ -47,9 +48,9 @@ def _build(choice: dict[str, Any], folder: Path) -> Logger:
     takes_folder = "save_dir" in (parameters_of(locate(choice, "logger")) or ())
     defaults = {"save_dir": str(folder)} if takes_folder else {}
     logger = instantiate(choice, "logger", **defaults)
-    if not isinstance(logger, Logger):
+    if not isinstance(logger, either(Logger)):
         raise KernwerkError(
-            f"logger.{TARGET}={choice[TARGET]} is no logger. Subclass pytorch_lightning.loggers.Logger."
+            f"logger.{TARGET}={choice[TARGET]} must subclass the Logger of lightning or of pytorch_lightning."
         )
     return logger
 
@@ -61,7 +62,7 @@ def _finalise(logger: Logger | None, error: BaseException | None) -> None:
     # `finalize` leaves a wandb run open, and a sweep's next job would log to it.
     if isinstance(logger, RunWandbLogger):
         logger.finish(code, error)
-    elif isinstance(logger, WandbLogger):
+    elif isinstance(logger, either(WandbLogger)):
         logger.experiment.finish(code)
 
 
@@ -69,7 +70,7 @@ def _exit_code(error: BaseException | None) -> int:
     # A Trainer turns Ctrl-C into sys.exit(1), and SIGTERM into an exit with code 0.
     if isinstance(error.__context__ if isinstance(error, SystemExit) else error, KeyboardInterrupt):
         return INTERRUPTED
-    if isinstance(error, SIGTERMException):
+    if isinstance(error, either(SIGTERMException)):
         return TERMINATED
     if isinstance(error, SystemExit) and isinstance(error.code, int | None):
         return error.code or 0

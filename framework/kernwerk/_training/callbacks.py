@@ -25,6 +25,7 @@ from kernwerk._storage.writing import FileInUseError
 from kernwerk._training.module import SolverModule, ValidationResult, broadcast_state
 from kernwerk._training.resuming import replace_checkpoint
 from kernwerk.lightning._module import fsdp_root, with_full_params
+from kernwerk.lightning._packages import either
 from kernwerk.utils import warn
 
 ERROR, LOSS = "validation_error", "validation_loss"
@@ -94,7 +95,7 @@ class BestModel(Callback):
         if module.plan.validates and module.history and ERROR not in module.history[-1]:
             self.observe(module.validate())  # Or the steps since the last validation would be lost.
         # Averaged weights have been validated in each epoch, so the best of them is known.
-        averages = any(isinstance(each, WeightAveraging) for each in trainer.callbacks)  # type: ignore[attr-defined]
+        averages = any(isinstance(each, either(WeightAveraging)) for each in trainer.callbacks)  # type: ignore[attr-defined]
         if self.best is not None and not averages and fsdp_root(module) is None:
             self._last = module.weights()
 

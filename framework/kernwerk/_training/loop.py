@@ -1,8 +1,8 @@
 """Puts data module, Lightning module, callbacks and Trainer together, and trains.
 
-`make_module` and then `train` have the steps. `_make_trainer` turns the `trainer` keys into a Trainer for
-ranks that are running already, and `isolate_trainer` keeps it from changing the process's output, signal
-handlers and torch flags.
+`make_module` and then `train` have the steps. `trainer_arguments` and `open_trainer` turn the `trainer` keys
+into a Trainer for ranks that are running already, and `isolate_trainer` keeps it from changing the process's
+output, signal handlers and torch flags.
 """
 
 import inspect
@@ -13,10 +13,11 @@ import re
 import signal
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,7 @@ from kernwerk._training.options import TrainerOptions, TrainingPlan, check_train
 from kernwerk._training.preparation import describe_data_to_loss
 from kernwerk.lightning import KernwerkDataModule
 from kernwerk.lightning._data import BatchPlan
+from kernwerk.lightning._packages import PACKAGES, REQUIRED, Package, converted, either, namesake
 from kernwerk.utils import as_list, warn
 
 _ONLY_FORWARD = (
@@ -79,11 +81,12 @@ _BANNER = re.compile(
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 # Mistakes in the settings, for which Lightning has no exception of its own.
 _CONFIG_ERROR = re.compile(r"\s*(Early stopping conditioned|`val_check_interval`)")
-_LOGGER_NAMES = (
-    "pytorch_lightning.utilities.rank_zero",
-    "pytorch_lightning.accelerators.cuda",
-    "lightning_fabric.utilities.rank_zero",
-)
+_LOGGER_NAMES = [
+    f"{module}.{name}"
+    for package in PACKAGES
+    for module in package
+    for name in ("utilities.rank_zero", "accelerators.cuda")
+]
 # Lightning's advice on what is deliberate here.
 _IGNORED_WARNINGS = (
     "configure_optimizers` returned `None",
@@ -132,7 +135,7 @@ def make_module(
     given: Data | None = None,
 ) -> SolverModule:
     """Plan the steps on standardised samples, and start the solver. Each checkpoint includes `metadata`."""
-    if isinstance(getattr(model, "module", None), LightningModule):
+    if isinstance(getattr(model, "module", None), either(LightningModule)):
         warn(_ONLY_FORWARD)
     leave_eval_mode(model)
     solver.adapt_to_size(len(samples), model, loss)
@@ -167,14 +170,17 @@ def train(
     with isolate_trainer(run.ranks), resume.ckpt_path(module) if resume else nullcontext() as ckpt_path:
         if is_in_training_mode(model):  # Lightning would also warn of the layers that model.freeze holds.
             warnings.filterwarnings("ignore", ".*in eval mode at the start of training")
-        trainer = _make_trainer(options, module, callbacks, run)
-        is_sharded = _shards_parameters(trainer.strategy)
+        arguments = _solver_arguments(options, module, run)
+        is_sharded = _shards_parameters(arguments["strategy"])
         # A resumed run already holds some of the copies, and FSDP divides them.
         if module.solver_optimizer and resume_from is None and not is_sharded:
             keeps_best, saves = plan.validates and solver.patience is not None, file is not None
             check_trainable(model, module.solver_optimizer, device, keeps_best=keeps_best, saves=saves)
         unsharded = deepcopy(model) if is_sharded else model
-        with nullcontext() if options.compile is None else _compile_forward(model, options.compile):
+        with (
+            open_trainer(arguments, callbacks, Progress(run.progress)) as trainer,
+            compiled(model, "forward", options.compile),
+        ):
             trainer.fit(module, datamodule=module.datamodule, ckpt_path=ckpt_path, weights_only=True)
     if not module.history:
         raise KernwerkError("The trainer keys allowed no step. Raise their limits.")
@@ -236,23 +242,39 @@ def _solver_metrics(steps: int, solver: Solver, best: BestModel) -> dict[str, fl
 
 
 @contextmanager
-def _compile_forward(model: Model, arguments: dict[str, Any]) -> Iterator[None]:
-    """Only `forward`, so that the model keeps its `state_dict` keys, and its hooks run outside the graph."""
+def compiled(model: nn.Module, method: str, arguments: dict[str, Any] | None) -> Iterator[None]:
+    """Only one method, so that the model keeps its `state_dict` keys, and its hooks run outside the graph."""
+    if arguments is None:
+        yield
+        return
     try:
-        vars(model)["forward"] = torch.compile(model.forward, **arguments)
+        vars(model)[method] = torch.compile(getattr(model, method), **arguments)
     except (RuntimeError, TypeError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise KernwerkError(f"torch.compile refused trainer.compile={arguments}: {reason}") from error
     try:
         yield
     finally:
-        del model.forward
+        delattr(model, method)
 
 
-def _make_trainer(
-    options: TrainerOptions, module: SolverModule, builtin: list[Callback], run: Run
-) -> Trainer:
-    """Build the Trainer. The `builtin` callbacks, which every run has, come before the user's."""
+def _solver_arguments(options: TrainerOptions, module: SolverModule, run: Run) -> dict[str, Any]:
+    """The Trainer's arguments, with the strategy and the length that the solver needs."""
+    plan = module.plan
+    keys = trainer_arguments(options, run, partial(_check_callback, plan.validates))
+    if not module.automatic_optimization:
+        keys = _drop_gradient_keys(keys)
+    module.is_observed = bool(keys["logger"] or keys["callbacks"] or keys.get("enable_progress_bar"))
+    # Lightning refuses to resume beyond its last epoch, and a run that is past its limit is simply done.
+    epochs = max(math.ceil(plan.steps / plan.steps_per_epoch), module.position[0])
+    strategy = _choose_strategy(keys.get("strategy", "auto"), module)
+    return keys | {"strategy": strategy, "max_steps": plan.steps, "max_epochs": epochs}
+
+
+def trainer_arguments(
+    options: TrainerOptions, run: Run, check_callback: Callable[[str, Callback], None] = lambda *_: None
+) -> dict[str, Any]:
+    """The `trainer` keys with their objects built, and with the run's devices, loggers and defaults."""
     for key in options.keys:
         check_choice("trainer key", key, [*inspect.signature(Trainer).parameters, "compile"])
     keys = {
@@ -260,46 +282,50 @@ def _make_trainer(
         for key, value in options.keys.items()
         if key != "callbacks"
     }
-    keys["precision"] = options.precision
-    if not module.automatic_optimization:
-        keys = _drop_gradient_keys(keys)
-    strategy = _choose_strategy(keys.pop("strategy", "auto"), module)
-    plugins = as_list(keys.pop("plugins", []))
-    loggers = _make_loggers(keys.pop("logger", []), run)
-    callbacks = _make_callbacks(options.keys.get("callbacks", []), run, bool(loggers), module.plan.validates)
-    has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
-    if not has_bar and "enable_progress_bar" not in keys:
-        builtin = [*builtin, Progress(run.progress)]
+    loggers = _make_loggers(keys.get("logger", []), run)
+    callbacks = _make_callbacks(options.keys.get("callbacks", []), run, bool(loggers), check_callback)
     defaults: dict[str, Any] = {
         "num_sanity_val_steps": 0,
         "enable_model_summary": False,
-        "enable_progress_bar": has_bar,
-        "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
+        "enable_checkpointing": any(isinstance(callback, either(Checkpoint)) for callback in callbacks),
         "default_root_dir": run.folder,
     }
-    plan = module.plan
-    module.is_observed = bool(loggers or callbacks or keys.get("enable_progress_bar"))
-    # Lightning refuses to resume beyond its last epoch, and a run that is past its limit is simply done.
-    epochs = max(math.ceil(plan.steps / plan.steps_per_epoch), module.position[0])
+    if any(isinstance(callback, either(ProgressBar)) for callback in callbacks):
+        defaults["enable_progress_bar"] = True
     ranks, devices = run.ranks, options.devices
     indices = list(devices.indices) if ranks.count > 1 else [devices.local.index]
+    # Every launcher has set torchrun's variables. One rank names an environment too, or Lightning would take
+    # a SLURM allocation for a request to use all of it.
+    environment = TorchElasticEnvironment() if ranks.count > 1 else LightningEnvironment()
     fixed: dict[str, Any] = {
+        # Lightning refuses a precision plugin beside any precision, even the default.
+        "precision": None if options.precision == "32-true" else options.precision,
         "accelerator": devices.kind,
         "devices": len(indices) if devices.kind == "cpu" else indices,
         "num_nodes": max(ranks.count // len(indices), 1),
-        "strategy": strategy,
-        # Every launcher has set torchrun's variables. One rank names an environment too, or Lightning
-        # would take a SLURM allocation for a request to use all of it.
-        "plugins": [TorchElasticEnvironment() if ranks.count > 1 else LightningEnvironment(), *plugins],
-        "max_steps": plan.steps,
-        "max_epochs": epochs,
+        "plugins": [environment, *as_list(keys.get("plugins", []))],
         "logger": loggers or False,
-        "callbacks": builtin + callbacks,
+        "callbacks": callbacks,
     }
-    try:
-        return Trainer(**(defaults | keys | fixed))
-    except (MisconfigurationException, TypeError, ValueError) as error:
-        raise KernwerkError(f"Invalid Trainer setting: {' '.join(str(error).split())}") from error
+    return defaults | keys | fixed
+
+
+@contextmanager
+def open_trainer(
+    arguments: dict[str, Any], builtin: list[Callback], progress: Callback, package: Package = REQUIRED
+) -> Iterator[Trainer]:
+    """Build that package's Trainer, from objects of either. The `builtin` callbacks precede the user's."""
+    if "enable_progress_bar" not in arguments:
+        builtin = [*builtin, progress]
+    keys = {"enable_progress_bar": False} | arguments | {"callbacks": builtin + arguments["callbacks"]}
+    held_by_strategy = getattr(keys["strategy"], "__dict__", {})  # Such as its precision plugin.
+    values = *keys.values(), *held_by_strategy.values()
+    with converted((each for value in values for each in as_list(value)), package):
+        try:
+            trainer = namesake(Trainer, package)(**keys)
+        except (namesake(MisconfigurationException, package), TypeError, ValueError) as error:
+            raise KernwerkError(f"Invalid Trainer setting: {' '.join(str(error).split())}") from error
+        yield trainer
 
 
 def _instantiate_targets(value: Any, path: str) -> Any:
@@ -315,7 +341,7 @@ def _drop_gradient_keys(keys: dict[str, Any]) -> dict[str, Any]:
     if keys.get("gradient_clip_val"):
         warn(f"trainer.gradient_clip_val={keys['gradient_clip_val']} {reason}")
     keys = {key: value for key, value in keys.items() if not key.startswith("gradient_clip")}
-    if "mixed" in keys["precision"]:
+    if "mixed" in str(keys["precision"]):
         warn(f"trainer.precision={keys['precision']} {reason}")
         keys["precision"] = "32-true"
     return keys
@@ -323,7 +349,7 @@ def _drop_gradient_keys(keys: dict[str, Any]) -> dict[str, Any]:
 
 def _make_loggers(given: Any, run: Run) -> list[Logger]:
     extra = [] if given is False else as_list(given)
-    if not all(isinstance(logger, Logger) for logger in extra):
+    if not all(isinstance(logger, either(Logger)) for logger in extra):
         raise KernwerkError(f"trainer.logger={given} names no logger. Use logger=csv, tensorboard or wandb.")
     loggers = [*run.loggers, *extra]
     # Callbacks check whether there is a logger, and all ranks must agree.
@@ -331,7 +357,9 @@ def _make_loggers(given: Any, run: Run) -> list[Logger]:
     return [DummyLogger()] if first_has_any and not loggers else loggers
 
 
-def _make_callbacks(given: Any, run: Run, has_logger: bool, validates: bool) -> list[Callback]:
+def _make_callbacks(
+    given: Any, run: Run, has_logger: bool, check: Callable[[str, Callback], None]
+) -> list[Callback]:
     """From a list, or from a mapping in which a null switches one off."""
     is_named = isinstance(given, Mapping) and not is_target(given)
     callbacks = []
@@ -339,30 +367,34 @@ def _make_callbacks(given: Any, run: Run, has_logger: bool, validates: bool) -> 
         if config is None:
             continue
         callback = _instantiate_targets(config, f"callbacks.{name}")
-        if not isinstance(callback, Callback):
+        if not isinstance(callback, either(Callback)):
             raise KernwerkError(
-                f"callbacks.{name} must be a pytorch_lightning.Callback, or name one by _target_. "
+                f"callbacks.{name} must be a Lightning Callback, or name one by _target_. "
                 f"It is a {type(callback).__module__}.{type(callback).__name__}."
             )
-        if isinstance(callback, LearningRateMonitor) and not has_logger:
+        if isinstance(callback, either(LearningRateMonitor)) and not has_logger:
             raise KernwerkError("The learning-rate monitor needs a logger. Add logger=csv, for example.")
-        for kind, reason in _UNSUPPORTED_CALLBACKS.items():
-            if isinstance(callback, kind):
-                raise KernwerkError(f"{type(callback).__name__} does not work in a run, since {reason}.")
-        monitor = str(getattr(callback, "monitor", ""))
-        if not validates and monitor.startswith("validation_"):
-            raise KernwerkError(
-                f"callbacks.{name} follows {monitor}, but this run does not validate. Set "
-                f"solver.validation_fraction=0.1, or callbacks.{name}.monitor=objective."
-            )
-        if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
+        check(str(name), callback)
+        if isinstance(callback, either(ModelCheckpoint)) and callback.dirpath is None:
             callback.dirpath = str((run.folder / CHECKPOINTS).resolve())
         callbacks.append(callback)
     return callbacks
 
 
+def _check_callback(validates: bool, name: str, callback: Callback) -> None:
+    for kind, reason in _UNSUPPORTED_CALLBACKS.items():
+        if isinstance(callback, either(kind)):
+            raise KernwerkError(f"{type(callback).__name__} does not work in a run, since {reason}.")
+    monitor = str(getattr(callback, "monitor", ""))
+    if not validates and monitor.startswith("validation_"):
+        raise KernwerkError(
+            f"callbacks.{name} follows {monitor}, but this run does not validate. Set "
+            f"solver.validation_fraction=0.1, or callbacks.{name}.monitor=objective."
+        )
+
+
 def _shards_parameters(strategy: Any) -> bool:
-    return isinstance(strategy, FSDPStrategy) or str(strategy).startswith("fsdp")
+    return isinstance(strategy, either(FSDPStrategy)) or str(strategy).startswith("fsdp")
 
 
 def _choose_strategy(given: Any, module: SolverModule) -> str | Strategy:
@@ -373,7 +405,7 @@ def _choose_strategy(given: Any, module: SolverModule) -> str | Strategy:
         # The variants of DDP differ in how they start ranks. Parameters may be unused: a learnable
         # bandwidth is, during the warm start. Synced batch statistics leave no buffer to broadcast.
         return _DDP(find_unused_parameters=True, broadcast_buffers=not module.sync_batchnorm)
-    if not (_shards_parameters(given) or isinstance(given, DDPStrategy)):
+    if not (_shards_parameters(given) or isinstance(given, either(DDPStrategy))):
         raise KernwerkError(
             f"trainer.strategy is {given!r}, but must be auto, ddp or fsdp, or the _target_ of a DDPStrategy "
             "or an FSDPStrategy."
@@ -434,8 +466,8 @@ def isolate_trainer(ranks: Ranks) -> Iterator[None]:
             if isinstance(stop.__context__, KeyboardInterrupt):
                 raise stop.__context__ from None
             raise
-        except (MisconfigurationException, RuntimeError, ValueError) as error:
-            if not (isinstance(error, MisconfigurationException) or _CONFIG_ERROR.match(str(error))):
+        except Exception as error:
+            if not (isinstance(error, either(MisconfigurationException)) or _CONFIG_ERROR.match(str(error))):
                 raise
             raise KernwerkError(f"Invalid Trainer setting: {' '.join(str(error).split())}") from error
 

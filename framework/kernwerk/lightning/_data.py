@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from pydantic import PositiveInt
-from pytorch_lightning import LightningDataModule, Trainer
+from pytorch_lightning import Trainer
 from torch import Tensor
 from torch.utils.data import Dataset
 
@@ -18,10 +18,11 @@ from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Epoch, Split, TensorReader
 from kernwerk._interfaces.loss import Loss
+from kernwerk.lightning._packages import BaseDataModule
 from kernwerk.utils import validate_settings
 
 
-class KernwerkDataModule(LightningDataModule):
+class KernwerkDataModule(BaseDataModule):
     """Serves batches of `(inputs, targets)`, or `(inputs, targets, groups)` for data with groups.
 
     Samples in memory are sliced directly, without a `DataLoader`. Others are read on demand, each rank
@@ -117,7 +118,7 @@ class BatchPlan:
     """
 
     def __init__(self, samples: Samples, batch_size: int | None, loss: Loss, seed: int | None) -> None:
-        self._indices, self._seed = samples._indices, seed
+        self.samples, self._indices, self._seed = samples, samples._indices, seed
         self._shuffles = seed is not None and batch_size is not None
         self._sampler = None if seed is None else samples._sampler
         if self._sampler is None:
@@ -177,6 +178,7 @@ class _Loader:
         position: Callable[[], tuple[int, int]],
     ) -> None:
         self.plan, self.read, self._position = plan, read, position
+        self.dataset = plan.samples  # `Tuner.scale_batch_size` stops at its length.
 
     def __len__(self) -> int:
         return len(self.plan)

@@ -35,6 +35,7 @@ from kernwerk._interfaces.model import (
 from kernwerk._registry.metrics import Metrics, build_metrics, compute_metrics
 from kernwerk._registry.objects import adapt_object
 from kernwerk.lightning._data import KernwerkDataModule, ranks_of, whole_epoch
+from kernwerk.lightning._packages import BaseModule, either
 from kernwerk.utils import as_list, validate_settings, warn
 
 _ADAMW = partial(AdamW, lr=1e-3)
@@ -46,7 +47,7 @@ _MIN_GROUP_ROWS = 10
 T = TypeVar("T")
 
 
-class KernwerkModule(LightningModule):
+class KernwerkModule(BaseModule):
     """A Lightning module that trains any network under a Kernwerk loss.
 
     A batch is a tuple or a dictionary, and may have several inputs. The loss is fitted to the first training
@@ -73,10 +74,14 @@ class KernwerkModule(LightningModule):
         model: The network, without the offset.
         loss: The loss, as a Kernwerk `Loss`.
         offset: The (outputs,) buffer that is added to the model's outputs. It is empty until one is fitted.
+        lr: A learning rate that replaces the optimiser's own, or None. `Tuner.lr_find` sets it.
     """
 
     loss: Loss
     offset: Tensor
+    lr: float | None = None
+    #: The checkpoint that is being loaded was saved before the first step, as a `Tuner`'s is.
+    _is_rewinding = False
 
     @validate_settings
     def __init__(
@@ -132,6 +137,8 @@ class KernwerkModule(LightningModule):
 
     def configure_optimizers(self) -> Any:
         optimizer = self._make_optimizer(self.parameters())
+        for group in optimizer.param_groups if self.lr is not None else ():
+            group["lr"] = self.lr
         scheduler = self._make_scheduler and self._make_scheduler(optimizer)
         return self._optimizer_config(optimizer, scheduler, self._interval)
 
@@ -199,12 +206,17 @@ class KernwerkModule(LightningModule):
         return self(replace(self._layout, labelled=False).pick(batch)[0])
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if not self._has_trained:
+            checkpoint["untrained"] = True
         # `WeightAveraging` stores a copy of the module from before these were fitted.
         if "current_model_state" in checkpoint:
             buffers = self.loss.named_buffers(remove_duplicate=False)
             fitted = {"offset", *(f"loss.{name}" for name, _ in buffers)}
             current = checkpoint["current_model_state"]
             checkpoint["state_dict"].update({name: current[name] for name in fitted & current.keys()})
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._is_rewinding = checkpoint.get("untrained", False)
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
         """List only the model's buffers, so that `WeightAveraging` leaves bandwidths and offset alone."""
@@ -213,7 +225,10 @@ class KernwerkModule(LightningModule):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if fsdp_root(self) is None:  # A shard can be empty too.
             resize_empty(self, state_dict, prefix)
-        self._has_trained = True
+            for name, buffer in self.named_buffers(prefix.removesuffix(".")):
+                if name in state_dict and not state_dict[name].numel():  # It has been fitted since.
+                    buffer.data = buffer.new_empty(state_dict[name].shape)
+        self._has_trained, self._is_rewinding, self._offset_step = not self._is_rewinding, False, -1
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _prepare_model(self) -> None:
@@ -441,7 +456,8 @@ def _check_modes(trainer: Trainer, metrics: Metrics) -> None:
 def fsdp_root(module: LightningModule) -> nn.Module | None:
     """The FSDP wrapper that gathers the module's sharded parameters, or None without FSDP."""
     strategy = module._trainer and module._trainer.strategy
-    return strategy.model if isinstance(strategy, FSDPStrategy) and strategy.model is not module else None
+    root = strategy.model if isinstance(strategy, either(FSDPStrategy)) else None
+    return None if root is module else root
 
 
 def with_full_params(module: LightningModule, function: Callable[[], T]) -> T:

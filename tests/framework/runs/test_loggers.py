@@ -159,7 +159,7 @@ def test_jobs_on_lightnings_own_wandb_logger_do_not_merge(job, request):
         ("logger=csv +logger.prefix=a", "logger=csv has no setting 'prefix'"),
         ("logger=csv +logger._target_=a.B", "exclude each other"),
         ("+logger._target_=absent.Logger", "cannot be imported"),
-        ("+logger._target_=builtins.dict", "is no logger"),
+        ("+logger._target_=builtins.dict", "must subclass the Logger"),
         ("+logger._target_=pytorch_lightning.loggers.CSVLogger +logger.nme=a", "nme"),
         ("logger=[csv,wandb] logger.mode=of", "logger.mode"),
         ("logger=[csv,wandb] logger.csv._name_=wandb", "lists wandb twice"),

@@ -252,7 +252,7 @@ def test_a_function_as_a_metric_needs_a_mode():
     ("keys", "advice"),
     [
         ("callbacks=lr_monitor", "Add logger=csv"),
-        ("+callbacks.mine._target_=pathlib.Path", "callbacks.mine must be a pytorch_lightning.Callback"),
+        ("+callbacks.mine._target_=pathlib.Path", "callbacks.mine must be a Lightning Callback"),
         ("+callbacks.mine._target_=absent.Callback", "cannot be imported"),
         ("solver.monitor=validation_eror", "validation_error"),
         ("metrics.loss._target_=torchmetrics.R2Score", "another name"),
