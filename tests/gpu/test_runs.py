@@ -144,8 +144,9 @@ def test_a_resumed_run_stays_on_its_device(first):
 
 
 @needs_gpu
+@pytest.mark.usefixtures("quick_ranks")
 def test_compare_stays_on_the_cpu_and_says_so(capsys):
-    kernwerk(f"compare {SMALL} trainer.devices=1 trainer.max_steps=1 baselines=[] losses=[] seeds=1")
+    kernwerk(f"compare {SMALL} trainer.devices=2 trainer.max_steps=1 baselines=[] losses=[] seeds=1")
     assert capsys.readouterr().out.count("on the CPU") == 1
 
 

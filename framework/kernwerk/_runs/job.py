@@ -22,7 +22,7 @@ from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._registry.components import build
 from kernwerk._runs import GC_THRESHOLD, terminal
-from kernwerk._runs.launch import GroupStartError, requested_devices, run_on_ranks, was_restarted
+from kernwerk._runs.launch import GroupStartError, forgoes_gpu, requested_devices, run_on_ranks, was_restarted
 from kernwerk._runs.run_folder import was_interrupted, working_folder
 from kernwerk._runs.same_run import write_config
 from kernwerk._runs.stopping import short_memory_errors, unwinding_on_sigterm
@@ -42,6 +42,8 @@ def run_job(config: dict[str, Any], ranks: Ranks, requeued: bool = False) -> Non
     if ranks.first(may_continue and was_interrupted(Path(str(config["out"])).expanduser(), config)):
         config = config | {"resume": True, "overwrite": False}
     devices = requested_devices(config)
+    if ranks.index == 0 and forgoes_gpu(config):  # Here, since the workers of a job on the CPU see no GPU.
+        print("Running on the CPU, which suits this task. trainer.accelerator=gpu takes the GPU.", flush=True)
     if devices.processes == ranks.count:
         execute(config, ranks)
         return

@@ -76,6 +76,14 @@ def requested_devices(config: dict[str, Any]) -> Devices:
     return Devices()
 
 
+def forgoes_gpu(config: dict[str, Any]) -> bool:
+    """Whether there is a GPU, and the task's `place` has chosen the CPU where the user did not."""
+    trainer = config.get("trainer")
+    if not isinstance(trainer, dict) or trainer.get("accelerator") == "cpu":
+        return False
+    return task_class(config).place(trainer).get("accelerator") == "cpu" and torch.cuda.device_count() > 0
+
+
 def was_restarted() -> bool:
     """SLURM has requeued this job, or torchrun has started its ranks again."""
     return any(os.environ.get(f"{name}_RESTART_COUNT", "0") != "0" for name in ("SLURM", "TORCHELASTIC"))

@@ -1,6 +1,5 @@
 """The task `compare`."""
 
-import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -50,8 +49,6 @@ _Prepared = tuple[TableRows, FoldPlan, FitPool]
 # More values suggest a column of identifiers, and fewer rows a mistyped group.
 _MAX_GROUPS, _FEW_ROWS = 1000, 10
 
-_log = logging.getLogger("kernwerk")
-
 
 class Compare(Task):
     """Hold out a table's groups in turn, say what helped and why the error rose, and keep the best model."""
@@ -99,10 +96,6 @@ class Compare(Task):
         return trainer | {"accelerator": "cpu"}
 
     def run(self, run: Run) -> Result:
-        is_placed = self._trainer.get("accelerator") != run.config["trainer"].get("accelerator")
-        if is_placed and torch.cuda.device_count():
-            _log.info("Fitting on the CPU, as the fits are small. trainer.accelerator=gpu takes the GPU.")
-
         # 1. Read the table, and cut it into folds. The pool makes each fit once, on one of the ranks.
         rows, plan, pool = self._resume_format_3(run) or self._prepare(self._table, run)
         _warn_of_small_groups(plan)
