@@ -36,6 +36,10 @@ class CholeskyFactor(NamedTuple):
     pivots: Tensor
     complete: bool
 
+    def projection(self) -> Tensor:
+        """The (rank, rank) matrix that turns K's columns at the pivots into the transposed factor."""
+        return _inverse(self.rows[:, self.pivots])
+
 
 def cholesky_pivots(gram: Tensor, tolerance: float) -> tuple[Tensor, Tensor]:
     """Factor a dense matrix by LAPACK's Cholesky method with pivoting.
@@ -164,7 +168,7 @@ class NystromFeatures:
         if not factor.complete and len(factor.rows) < rank:
             raise KernwerkError(f"The kernel {name!r} is not positive semi-definite. Check its formula.")
         gram = partial(kernel_block, kernel, name=name)
-        return cls(gram, x[factor.pivots], _inverse(factor.rows[:, factor.pivots]))
+        return cls(gram, x[factor.pivots], factor.projection())
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.projection.numel() == 0:

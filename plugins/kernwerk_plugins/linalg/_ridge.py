@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import Literal, Self
 
 import torch
@@ -169,17 +170,31 @@ class RidgeSpectrum:
         chunks: Iterable[tuple[Tensor, Tensor, Tensor]],
         projection: Tensor | None = None,
         normalize: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> Self:
-        """As `from_moments`, in one pass over the (features, targets, weights) of a few rows at a time."""
+        """As `from_moments`, in one pass over the (features, targets, weights) of a few rows at a time.
+
+        `dtype` is the precision of the moments and their decomposition, which follow the centring.
+        """
         chunks = iter(chunks)
         features, y, weights = next(chunks)
         # Moments about a point near the mean do not cancel.
         origin, target_origin = (weights @ each / (weights.sum() + 1e-300) for each in (features, y))
-        moments = RidgeMoments.from_rows(features - origin, y - target_origin, weights)
-        for features, y, weights in chunks:
-            moments += RidgeMoments.from_rows(features - origin, y - target_origin, weights)
-        spectrum = cls.from_moments(moments, projection)
-        spectrum = replace(spectrum, centre=spectrum.centre + origin, mean=spectrum.mean + target_origin)
+
+        def sum_rows(features: Tensor, y: Tensor, weights: Tensor) -> RidgeMoments:
+            centred = features - origin, y - target_origin, weights
+            return RidgeMoments.from_rows(*(each.to(dtype) for each in centred))
+
+        found = cls.from_moments(sum(starmap(sum_rows, chunks), sum_rows(features, y, weights)), projection)
+        values, axes, loadings = (each.to(origin) for each in (found.values, found.axes, found.loadings))
+        spectrum = cls(
+            values,
+            axes,
+            loadings,
+            found.centre + origin,
+            found.mean + target_origin,
+            found.total_weight.to(origin),
+        )
         return spectrum._normalize((origin @ spectrum.axes).square().sum()) if normalize else spectrum
 
     def _normalize(self, magnitude: Tensor) -> Self:

@@ -1,8 +1,6 @@
 """The candidates that are averaged with block descent's fit: kernel ridge regressions with a learned metric.
 
-The metric is a weight for each column in the kernel's distance, learned by the marginal likelihood of a
-Gaussian process (automatic relevance determination). Each of its steps sees one block of rows, so their cost
-does not grow with the number of rows. Held-out residuals then choose the ridges and the shares.
+Held-out residuals choose the ridges and the shares.
 """
 
 from __future__ import annotations
@@ -10,8 +8,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -20,12 +18,14 @@ from kernwerk.utils import permutation
 from kernwerk_plugins.linalg import (
     NystromFeatures,
     RidgeSpectrum,
-    centre_gram,
+    kernel_block,
     minimise_on_simplex,
+    pivoted_cholesky,
     tile_side,
 )
 from kernwerk_plugins.matrix_kernel._dictionary import landmark_centroids
-from kernwerk_plugins.matrix_kernel._expansion import Candidate, Kind
+from kernwerk_plugins.matrix_kernel._expansion import Candidate, CodedKernel, CodedRows
+from kernwerk_plugins.matrix_kernel._metric import learn_scales
 from kernwerk_plugins.matrix_kernel._problem import (
     USE_LOW_RANK,
     FitSettings,
@@ -70,21 +70,6 @@ _PIVOT_TOLERANCE = 1e-7
 _CHUNK_ROWS = 2048
 _MEDIAN_ROWS = 10_000
 
-# The rows of each step's block. Many rows can pay for a finer metric. Powers of 2 would be slow to factor.
-_COARSE_METRIC, _FINE_METRIC, _MANY_ROWS = [250] * 14, [250] * 16 + [500] * 16, 2000
-# On a GPU, the gradient of a block's distances holds a number for each pair of rows and column.
-_MAX_DIFFERENCES = 1e8
-# Adam's step in the logarithms of the weights, and its two decay rates, which suit so few steps.
-_ADAM_RATE, _ADAM_DECAYS = 0.45, (0.5, 0.9)
-# A gradient below this, in nats, is no evidence, and moves a weight less than a whole step.
-_MIN_GRADIENT = 0.1
-# The logarithms have a normal prior about their mean, with this standard deviation.
-_PRIOR_SPREAD = 2.0
-# Each output's ratio of noise to signal: its start and its limits. A lower one would need float64.
-_FIRST_METRIC_RIDGE, _METRIC_RIDGES = 0.3, (1e-4, 100.0)
-# Outputs share a factorisation if their ratios lie within this factor.
-_SHARED_RIDGES = 20.0
-
 # Over √rows, and as a share of the best error: a penalty that evens out shares which the rows cannot tell
 # apart.
 _EVENNESS = 2.0
@@ -115,7 +100,9 @@ def fit_average(
     rank = _candidate_rank(settings, len(y), data.rank, allowed)
     chooses_rank = data.rank is None and settings.route != "exact" and len(y) > _MIN_PROBED_ROWS
     weights = RowWeights.from_given(data.weights, y)
-    problem = CandidateProblem(data.x, y, weights, validation, rank, data.seed, chooses_rank)
+    problem = CandidateProblem(
+        data.x, y, weights, validation, rank, data.seed, chooses_rank, CodedRows.of(data.x)
+    )
     residuals = torch.stack([fit_candidate(candidate, problem) for candidate in data.candidates])
     return Average(data.candidates, problem, residuals)
 
@@ -185,8 +172,8 @@ class CandidateProblem:
     seed: int
     #: Whether a candidate may do with fewer features than `rank`.
     chooses_rank: bool
-    #: The precision in which whole Gram matrices are decomposed.
-    dtype: torch.dtype = torch.float32
+    #: x, if it has many levels of categories.
+    coded: CodedRows | None
 
     @cached_property
     def patterns(self) -> list[tuple[Tensor, Tensor]]:
@@ -295,29 +282,37 @@ def _fit_at_needed_rank(
 def _fit_ridges(
     candidate: Candidate, problem: CandidateProblem, trials: list[_Trial], has_trend: bool
 ) -> _CandidateFit:
-    """For each set of outputs with the same gaps: hold out rows, choose the ridges, and solve."""
-    y, ridges = problem.y, problem.ridges
+    """In float32 where that is quicker, and again in float64 if a chosen ridge is too small for it."""
     final = _Basis(candidate, candidate.scales, problem, has_trend)
     bases = [
         final if torch.equal(scales, candidate.scales) else _Basis(candidate, scales, problem, has_trend)
         for scales, _, _ in trials
     ]
+    fit = _fit_on_bases(problem, trials, final, bases, torch.float32) if final.suits_float32 else None
+    return fit or cast(_CandidateFit, _fit_on_bases(problem, trials, final, bases, torch.float64))
+
+
+def _fit_on_bases(
+    problem: CandidateProblem, trials: list[_Trial], final: _Basis, bases: list[_Basis], dtype: torch.dtype
+) -> _CandidateFit | None:
+    """For each set of outputs with the same gaps: hold out rows, choose the ridges, and solve."""
+    y, ridges = problem.y, problem.ridges
     held = problem.validation.rows
     found = y.new_full((len(held), y.shape[1]), torch.nan)
     coefficients, intercept = y.new_zeros(final.width, y.shape[1]), y.new_zeros(y.shape[1])
     for outputs, is_known in problem.patterns:
         known = is_known.nonzero()[:, 0]
-        fit = final.spectrum(known, outputs)
+        fit = final.spectrum(known, outputs, dtype)
         residuals = y.new_full((len(held), len(ridges), len(outputs)), torch.nan)
         for basis, (_, train, places) in zip(bases, trials, strict=True):
             places = places[is_known[held[places]]]
             test = held[places]
             if train is None and len(known) > 2:
-                own = fit if basis is final else basis.spectrum(known, outputs)
+                own = fit if basis is final else basis.spectrum(known, outputs, dtype)
                 residuals[places] = basis.leave_one_out(own, known, test, outputs)
             elif train is not None and is_known[train].sum() > 1:
                 train = thin(train[is_known[train]], _MAX_FOLD_ROWS)
-                own = basis.spectrum(train, outputs)
+                own = basis.spectrum(train, outputs, dtype)
                 residuals[places] = own.residuals(basis.at(test, train), y[test][:, outputs], ridges)
         places = (~residuals[:, 0, 0].isnan()).nonzero()[:, 0]
         if not len(places):
@@ -325,8 +320,11 @@ def _fit_ridges(
             continue
         roots, centred = problem.weights.roots, y[known][:, outputs] - fit.mean
         choice = choose_ridges(residuals[places].mul_(roots[held[places], None]), centred * roots[known])
-        if final.is_rounded(fit, ridges[choice.places].min()):
-            return _fit_ridges(candidate, replace(problem, dtype=torch.float64), trials, has_trend)
+        if (
+            dtype == torch.float32
+            and fit.values[0] + ridges[choice.places].min() < _FLOAT32_RIDGE * fit.values[-1]
+        ):
+            return None
         found[places[:, None], outputs] = choice.residuals / roots[held[places]]
         rotated = replace(fit, loadings=_rotate(fit.loadings, choice.to_axes))
         solved = _rotate(rotated.solve(ridges[choice.places])[0], choice.from_axes)
@@ -342,189 +340,103 @@ class _Basis:
         self, candidate: Candidate, scales: Tensor, problem: CandidateProblem, has_trend: bool
     ) -> None:
         self._candidate, self._scales, self._problem = candidate, scales, problem
-        x, kernel = problem.x, candidate.kernel
-        self._gram = self._projection = None
-        on_centroids = candidate.on_centroids and candidate.kind != "linear"
-        if candidate.kind == "linear" and x.shape[1] < len(x):
-            self.landmarks = self._projection = torch.eye(x.shape[1]).to(scales)
+        x, is_linear = problem.x, candidate.kind == "linear"
+        on_centroids = candidate.on_centroids and not is_linear
+        coded = None if is_linear or on_centroids else problem.coded
+        self._coded = None if coded is None else CodedKernel(candidate, scales, coded)
+        #: The Gram matrix; or all rows' features; or neither, if features are made a chunk at a time.
+        self._gram: Tensor | None = None
+        self._features: Tensor | None = None
+        #: The features are the kernel at the landmarks times the first, or over the second.
+        self._projection: Tensor | None = None
+        self._upper: Tensor | None = None
+        if is_linear and x.shape[1] < len(x):
+            self.landmarks, self._features = torch.eye(x.shape[1]).to(scales), x.double()
         elif problem.rank is None and not on_centroids:
-            self.landmarks = self._view(x)
-            self._gram = kernel(self.landmarks, self.landmarks)
-        else:
+            self.landmarks, every = self._view(x), torch.arange(len(x), device=x.device)
+            self._gram = (
+                self._coded(every, every) if self._coded else candidate.kernel(self.landmarks, self.landmarks)
+            )
+        elif on_centroids or is_linear:
             sample = self._view(NystromFeatures.candidates(x))
             sample = landmark_centroids(sample) if on_centroids else sample
             rank = problem.rank or len(sample)
-            features = NystromFeatures.by_pivoting(kernel, sample, rank, candidate.kind, _PIVOT_TOLERANCE)
-            self.landmarks, self._projection = features.landmarks, features.projection
+            found = NystromFeatures.by_pivoting(
+                candidate.kernel, sample, rank, candidate.kind, _PIVOT_TOLERANCE
+            )
+            self.landmarks, self._projection = found.landmarks, found.projection
             if has_trend:  # A linear kernel under the same metric, with a variance of about 1.
-                self._projection = torch.block_diag(features.projection, (scales / scales.norm()).diag())
+                self._projection = torch.block_diag(found.projection, (scales / scales.norm()).diag())
+        else:
+            self._pivot_on_rows(problem.rank or len(x))
+
+    def _pivot_on_rows(self, rank: int) -> None:
+        """Where every row may be a landmark, the Cholesky factor holds the features already."""
+        x = self._problem.x
+        rows = NystromFeatures.candidates(torch.arange(len(x), device=x.device))
+        points = rows if self._coded else self._view(x[rows])
+        kernel = self._coded or partial(kernel_block, self._candidate.kernel, name=self._candidate.kind)
+        ones = self._scales.new_ones(len(rows))
+        factor = pivoted_cholesky(lambda i, j: kernel(points[i], points[j]), ones, _PIVOT_TOLERANCE, rank)
+        self._pivots = rows[factor.pivots]
+        self.landmarks = self._view(x[self._pivots])
+        if len(rows) == len(x):
+            self._features, self._upper = factor.rows.T[rows.argsort()], factor.rows[:, factor.pivots]
+        else:
+            self._projection = factor.projection()
 
     @property
     def width(self) -> int:
         return len(self.landmarks if self._projection is None else self._projection)
 
+    @property
+    def suits_float32(self) -> bool:
+        return self._gram is not None or (self._features is not None and self.width > _PROBED_RANK)
+
     def _view(self, x: Tensor) -> Tensor:
         return self._candidate.warp(x) * self._scales
 
-    def _at_landmarks(self, rows: Tensor) -> Tensor:
-        parts = self._problem.x[rows].split(tile_side(rows.device) // 2)
-        return torch.cat([self._candidate.basis(x, self._scales, self.landmarks, self.width) for x in parts])
+    def _at_rows(self, rows: Tensor) -> Tensor:
+        """The features if they are held, or else the kernel at the landmarks."""
+        if self._features is not None:
+            return self._features[rows]
+        parts, x = rows.split(tile_side(rows.device) // 2), self._problem.x
+        if self._coded:
+            return torch.cat([self._coded(part, self._pivots) for part in parts])
+        return torch.cat(
+            [self._candidate.basis(x[part], self._scales, self.landmarks, self.width) for part in parts]
+        )
 
     def at(self, rows: Tensor, train: Tensor) -> Tensor:
         if self._gram is None:
-            return self._at_landmarks(rows)
+            return self._at_rows(rows)
         is_whole = rows is train and torch.equal(rows, torch.arange(self.width, device=rows.device))
         return self._gram if is_whole else self._gram[rows][:, train]
 
-    def spectrum(self, train: Tensor, outputs: Tensor) -> RidgeSpectrum:
+    def spectrum(self, train: Tensor, outputs: Tensor, dtype: torch.dtype) -> RidgeSpectrum:
         y, weights = self._problem.y[train][:, outputs], self._problem.weights.values[train, 0]
-        if self._projection is None:
-            return RidgeSpectrum.from_gram(self.at(train, train), y, weights, True, self._problem.dtype)
-        features = map(self._at_landmarks, train.split(_CHUNK_ROWS))
+        if self._gram is not None:
+            return RidgeSpectrum.from_gram(self.at(train, train), y, weights, True, dtype)
+        features = map(self._at_rows, train.split(_CHUNK_ROWS))
         chunks = zip(features, y.split(_CHUNK_ROWS), weights.split(_CHUNK_ROWS), strict=True)
-        return RidgeSpectrum.from_chunks(chunks, self._projection, normalize=True)
-
-    def is_rounded(self, fit: RidgeSpectrum, ridge: Tensor) -> bool:
-        """Whether this ridge is too small for a decomposition in float32."""
-        if self._gram is None or self._problem.dtype == torch.float64:
-            return False
-        return bool(fit.values[0] + ridge < _FLOAT32_RIDGE * fit.values[-1])
+        return RidgeSpectrum.from_chunks(chunks, self._projection, True, dtype)
 
     def leave_one_out(self, fit: RidgeSpectrum, train: Tensor, test: Tensor, outputs: Tensor) -> Tensor:
         problem, ridges = self._problem, self._problem.ridges
         weights, copies = problem.weights.values[test, 0], problem.validation.copies[test]
-        if self._projection is None:
+        if self._gram is not None:
             return fit.leave_one_out_of_gram(torch.searchsorted(train, test), weights, ridges, copies)
         y = problem.y[test][:, outputs]
-        return fit.leave_one_out(self._at_landmarks(test), y, weights, ridges, copies)
+        return fit.leave_one_out(self._at_rows(test), y, weights, ridges, copies)
 
     def on_landmarks(self, coefficients: Tensor, train: Tensor) -> Tensor:
-        if self._projection is not None:
-            return coefficients
-        return coefficients.new_zeros(self.width, coefficients.shape[1]).index_copy_(0, train, coefficients)
-
-
-# The metric.
-
-
-def learn_scales(kind: Kind, x: Tensor, y: Tensor, weights: RowWeights, seed: int) -> Tensor:
-    """(columns,): what to multiply x by, for a kernel of bandwidth 1. y may hold NaN."""
-    sizes = _FINE_METRIC if len(x) > _MANY_ROWS else _COARSE_METRIC
-    most = max(math.isqrt(int(_MAX_DIFFERENCES / x.shape[1])), 32)
-    generator = torch.Generator().manual_seed(seed)
-    y = (y - weights.mean(y)).nan_to_num()
-    y = y / y.std(0).clamp_min(1e-12)
-    # Outputs that repeat each other must not count as independent evidence.
-    sample = thin(y, 1000)
-    repeats = (torch.linalg.multi_dot([sample, sample.T, sample]) * sample).sum(0) / len(sample) ** 2
-    counts = 1 / repeats.clamp_min(1).float()
-
-    def draw(size: int) -> _MetricBlock:
-        rows = torch.randperm(len(x), generator=generator)[: min(size, most)].to(x.device)
-        return _MetricBlock(kind, x[rows].float(), y[rows].float(), RowWeights(weights.values[rows].float()))
-
-    block, ridges = draw(sizes[0]), torch.full_like(counts, _FIRST_METRIC_RIDGE)
-    logs = x.new_full(x.shape[1:], -math.log(2 * block.mean_distance() or 1), dtype=torch.float32)
-    mean, square = torch.zeros_like(logs), torch.zeros_like(logs)
-    for step, size in enumerate(sizes, 1):
-        block = draw(size) if step > 1 and len(x) > min(size, most) else block
-        gradient, ridges = block.gradient(logs.exp(), ridges, counts)
-        gradient = gradient - (logs - logs.mean()) / _PRIOR_SPREAD**2
-        mean, square = gradient.lerp(mean, _ADAM_DECAYS[0]), gradient.square().lerp(square, _ADAM_DECAYS[1])
-        spread = (square / (1 - _ADAM_DECAYS[1] ** step)).sqrt() + _MIN_GRADIENT
-        # The last steps are shorter, so that the noise of the blocks averages out.
-        rate = _ADAM_RATE * min(1, 3 * (1 - (step - 1) / len(sizes)))
-        logs = logs.addcdiv(mean, spread, value=rate / (1 - _ADAM_DECAYS[0] ** step))
-    return (logs.double() / (1 if kind == "laplacian" else 2)).exp()
-
-
-class _MetricBlock:
-    """The distance is Σ wⱼ·|xⱼ − zⱼ| for the Laplacian kernel, and Σ wⱼ·(xⱼ − zⱼ)² for Matérn's."""
-
-    def __init__(self, kind: Kind, x: Tensor, y: Tensor, weights: RowWeights) -> None:
-        self._kind, self._x, roots = kind, x - x.mean(0), weights.roots
-        self._y, self._unit, self._total = (
-            roots * (y - weights.mean(y)),
-            roots / roots.norm(),
-            roots.square().sum(),
-        )
-        self._products = roots * roots.T
-        # Kish's effective number, or rows of little weight would pass for rows that are fitted well.
-        self._rows = (self._total.square() / weights.values.square().sum() - 1).clamp_min(1)
-
-    def mean_distance(self) -> float:
-        x = self._x
-        pairs = torch.pdist(x, 1) if self._kind == "laplacian" else torch.pdist(x).square()
-        return 2 * pairs.sum().item() / len(x) ** 2
-
-    def gradient(self, w: Tensor, ridges: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-        """Of the log likelihood in log w, under these ridges. Also return likelier ones."""
-        if self._kind == "laplacian":
-            with torch.inference_mode(False), torch.enable_grad():
-                x = (self._x * w).requires_grad_()
-                distances, pairs = torch.pdist(x, 1), _upper_places(len(x), x.device)
-            upper = (
-                w.new_zeros(len(x) ** 2).index_copy_(0, pairs, _decay(distances.detach())).view(len(x), -1)
+        if self._gram is not None:
+            return coefficients.new_zeros(self.width, coefficients.shape[1]).index_copy_(
+                0, train, coefficients
             )
-            gram = (upper + upper.T).fill_diagonal_(1)
-            pulls, ridges = self._pulls(gram, ridges, counts)
-            (slopes,) = torch.autograd.grad(distances, x, pulls.mul_(gram).flatten().index_select(0, pairs))
-            return (slopes * x.detach()).sum(0), ridges
-        x = self._x * (5 * w).sqrt()
-        squares = x.square().sum(1)
-        distances = torch.addmm(squares + squares[:, None], x, x.T, alpha=-2).clamp_min_(0)
-        root = distances.sqrt()
-        decay = _decay(root)
-        slope = decay.addcmul(root, decay)
-        pulls, ridges = self._pulls(slope.addcmul(distances, decay, value=1 / 3), ridges, counts)
-        pulls *= slope
-        return (pulls.sum(0) @ x.square() - (x * (pulls @ x)).sum(0)) / 6, ridges
-
-    def _pulls(self, gram: Tensor, ridges: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-        """−2 times the gradient in the Gram matrix, with each output's likeliest signal; and the ridges.
-
-        A Cholesky factor costs a fifth of the eigenvectors, but serves one ridge. So outputs with like
-        ridges share theirs, and MacKay's update moves each towards its likeliest.
-        """
-        unit, y = self._unit, self._y
-        gram = centre_gram(gram * self._products, unit, 0)
-        variance = gram.trace() / self._total
-        variance = variance.where(variance > 1e3 * torch.finfo(variance.dtype).eps, 2)
-        logs = ridges.log()
-        groups = ((logs - logs.min()) / math.log(_SHARED_RIDGES)).floor()
-        members = (groups == groups.unique()[:, None]).to(y)
-        shared = (members @ logs / members.sum(1)).exp()
-        # An eigenvalue of 1 more keeps the intercept's direction from costing precision.
-        matrices = torch.addmm(gram / variance, unit, unit.T).repeat(len(shared), 1, 1)
-        matrices.diagonal(0, 1, 2).add_(shared[:, None])
-        lower, failed = torch.linalg.cholesky_ex(matrices)
-        if failed.any():  # Rounding has outweighed a ridge.
-            return torch.zeros_like(gram), (10 * ridges).clamp_max(_METRIC_RIDGES[1])
-        inverses = torch.cholesky_inverse(lower).mT.sub_(unit @ unit.T / (1 + shared[:, None, None]))
-
-        solved, own = (inverses @ y * members[:, None]).sum(0), shared @ members
-        sizes, noise = (solved * y).sum(0), own * solved.square().sum(0)
-        used = (len(y) - 1 - shared * inverses.diagonal(0, 1, 2).sum(1)) @ members
-        ratios = noise / (sizes - noise).clamp_min(0) * used / (self._rows - used).clamp_min(1e-3)
-        # An output keeps half of its distance from the shared ridge, so that it can leave.
-        ridges = ((own * ridges).sqrt() * ratios).nan_to_num(math.inf).clamp(*_METRIC_RIDGES)
-
-        counts = counts * (sizes > 0)
-        fitted = solved * (counts * self._rows / sizes.clamp_min(1e-12)).sqrt()
-        pulls = torch.tensordot(members @ counts, inverses, 1).addmm_(fitted, fitted.T, alpha=-1)
-        return pulls.mul_(self._products).div_(variance), ridges
-
-
-def _decay(distances: Tensor) -> Tensor:
-    """exp(−distances). exp2 is quicker, and results that underflow would be slow."""
-    return (distances * -math.log2(math.e)).clamp_min_(-40).exp2_()
-
-
-@lru_cache(maxsize=4)
-def _upper_places(size: int, device: torch.device) -> Tensor:
-    """Where the results of `pdist` lie in a flattened square."""
-    first, second = torch.triu_indices(size, size, 1, device=device)
-    return first * size + second
+        if self._upper is not None:
+            return torch.linalg.solve_triangular(self._upper, coefficients, upper=True)
+        return coefficients
 
 
 # What the held-out residuals decide.

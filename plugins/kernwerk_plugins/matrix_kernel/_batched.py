@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from kernwerk_plugins.linalg import conjugate_gradients
+from kernwerk_plugins.linalg import conjugate_gradients, symmetric_product
 
 # The weights change after each solve, so an exact one would be wasted.
 _CG_STEPS = 4
@@ -121,7 +121,7 @@ def _covariance_factors(x: Tensor, folds: Tensor, means: Tensor) -> list[Tensor]
     covariances = -means.mT * means
     for index, weights in enumerate(patterns.T):
         own = x[pattern == index]
-        covariances.addcmul_(weights[:, None, None], own.T @ own)
+        covariances.addcmul_(weights[:, None, None], symmetric_product(own.T, own))
     return [covariances]
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from copy import deepcopy
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,10 @@ _WIDE_COLUMNS, _MAX_COLUMN_TERMS = 50, 2000
 DEFAULT_RANK, _DEFAULT_TOTAL = 512, 4096
 # In an average, the other fits see to interactions. So a Gaussian kernel starts with only so many features.
 _ROUGH_RANK = 64
+# On one column it gets fewer still: those that leave no row more than this share of its variance.
+_ROUGH_TOLERANCE = 1e-3
+# Such kernels are factored together, on about so many points in all. So many rows show where they are dense.
+_BATCH_POINTS, _DENSITY_ROWS = 2**16, 16
 # From the median. The square of this, times float64's rounding, is still well below the features' tolerance.
 _MAX_BANDWIDTHS = 3e4
 # Where even so few do not fit, a refusal serves better than a crude model.
@@ -48,6 +52,11 @@ class Term(nn.Module):
         # Set on the low-rank route, where the features are k(x, landmarks)·projection.
         self.register_buffer("landmarks", torch.empty(0, dtype=torch.float64))
         self.register_buffer("projection", torch.empty(0, dtype=torch.float64))
+
+    @property
+    def is_column(self) -> bool:
+        """Whether this is a linear kernel on one column, which is then its own feature."""
+        return type(self.kernel) is Linear and len(self.columns) == 1
 
     def fit(self, x: Tensor) -> None:
         self.kernel.fit(x[:, self.columns].double())
@@ -149,16 +158,24 @@ def _make_names_distinct(terms: list[Term]) -> None:
             term.name += f" #{counts[term.name]}"
 
 
+def two_valued(x: Tensor) -> Tensor:
+    """(columns,): whether each has at most two values."""
+    low, high = x.aminmax(dim=0)
+    return ((x == low) | (x == high)).all(0)
+
+
 def rough_ranks(terms: Sequence[Term], x: Tensor, refined: Collection[int] = ()) -> list[int]:
     """How many features each default term may have in an average. The `refined` ones get the usual number.
 
     On a column of two values, such as a category's level, any other kernel repeats the linear, and gets none.
+    A linear kernel that the usual number cannot hold is left to the average's linear candidate.
     """
-    low, high = x.aminmax(dim=0)
-    is_binary = ((x == low) | (x == high)).all(0).tolist()
+    is_binary = two_valued(x).tolist()
 
     def rank(j: int, term: Term) -> int:
-        if isinstance(term.kernel, Linear) or j in refined:
+        if isinstance(term.kernel, Linear):
+            return DEFAULT_RANK if min(len(term.columns), len(x)) <= DEFAULT_RANK else _ROUGH_RANK
+        if j in refined:
             return DEFAULT_RANK
         return 0 if len(term.columns) == 1 and is_binary[int(term.columns)] else _ROUGH_RANK
 
@@ -180,7 +197,7 @@ def choose_landmarks(
     max_rank = rank or DEFAULT_RANK
     most = math.inf if limits and len(x) <= _DEFAULT_TOTAL else _DEFAULT_TOTAL
     pools = _landmark_pools(terms, NystromFeatures.candidates(x), on_centroids)
-    found = list(map(_find_features, terms, pools, limits or [max_rank] * len(terms)))
+    found = _find_all_features(terms, pools, limits or [max_rank] * len(terms), limits is not None)
 
     def total(each: int) -> int:
         return sum(min(len(features.landmarks), each) for features in found)
@@ -204,10 +221,58 @@ def choose_landmarks(
         term.landmarks, term.projection = kept.landmarks, kept.projection
 
 
+def _find_all_features(
+    terms: Sequence[Term], pools: Iterator[Tensor], ranks: Sequence[int], is_rough: bool
+) -> list[NystromFeatures]:
+    found: dict[Term, NystromFeatures] = {}
+    batches: dict[int, dict[Term, Tensor]] = {}
+    for term, points, rank in zip(terms, pools, ranks, strict=True):
+        if is_rough and rank == _ROUGH_RANK and points.shape[1] == 1:
+            batch = batches.setdefault(len(points), {})
+            batch[term] = points
+            if len(batch) * len(points) >= _BATCH_POINTS:
+                found |= _rough_features_on_columns(batches.pop(len(points)))
+        else:
+            found[term] = _find_features(term, points, rank)
+    for batch in batches.values():
+        found |= _rough_features_on_columns(batch)
+    return [found[term] for term in terms]
+
+
+def _rough_features_on_columns(pools: Mapping[Term, Tensor]) -> dict[Term, NystromFeatures]:
+    """Pivoted Cholesky for many Gaussian kernels at once, each on its own (rows, 1) points."""
+    u = torch.stack([cast(Tensor, term.kernel.gaussian_features(x))[:, 0] for term, x in pools.items()])
+    u = u * math.sqrt(math.log2(math.e) / 2)
+
+    def gram(centres: Tensor) -> Tensor:
+        return (u[:, None] - centres[:, :, None]).square_().clamp_max_(200).neg_().exp2_()
+
+    # Without the density, outliers would use up the features.
+    density = gram(u[:, :_DENSITY_ROWS]).sum(1).add_(1)
+    rows, residual, pivots = u.new_empty(len(u), _ROUGH_RANK, u.shape[1]), torch.ones_like(u), list[Tensor]()
+    while (rank := len(pivots)) < _ROUGH_RANK and (is_open := residual > _ROUGH_TOLERANCE).any():
+        key, pivot = (residual * density * is_open).max(1, keepdim=True)
+        known = rows[:, :rank].take_along_dim(pivot[:, None], 2)
+        row = gram(u.gather(1, pivot)).baddbmm_(known.mT, rows[:, :rank], alpha=-1)[:, 0]
+        rows[:, rank] = row.mul_(residual.gather(1, pivot).rsqrt().where(key > 0, 0))
+        residual.addcmul_(row, row, value=-1)
+        pivots.append(pivot)
+    chosen, identity = torch.cat(pivots, 1), torch.eye(rank).to(u)
+    upper = rows[:, :rank].take_along_dim(chosen[:, None], 2)
+    is_unused = upper.diagonal(0, 1, 2) == 0
+    inverses = torch.linalg.solve_triangular(upper + is_unused.diag_embed(), identity, upper=True)
+    return {
+        term: NystromFeatures(term.gram, x[own[:count]], inverse[:count, :count])
+        for (term, x), own, inverse, count in zip(
+            pools.items(), chosen, inverses, (~is_unused).sum(1).tolist(), strict=True
+        )
+    }
+
+
 def _find_features(term: Term, points: Tensor, rank: int) -> NystromFeatures:
     if not rank:
         return NystromFeatures.of_landmarks(term.gram, points[:0])
-    if type(term.kernel) is Linear and len(term.columns) == 1:  # The column is its own feature.
+    if term.is_column:
         return NystromFeatures(term.gram, points.new_ones(1, 1), points.new_ones(1, 1))
     scaled = term.kernel.gaussian_features(points) if len(term.columns) > 1 else None
     if scaled is not None:  # A wild landmark would cost all distances their digits.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from kernwerk.utils import permutation
 from kernwerk_plugins.kernels import Laplacian, Linear, Matern
-from kernwerk_plugins.matrix_kernel._dictionary import Term
+from kernwerk_plugins.matrix_kernel._dictionary import Term, two_valued
 
 Kind = Literal["linear", "laplacian", "matern"]
 
@@ -22,7 +22,9 @@ _KINDS: tuple[Kind, ...] = ("linear", "laplacian", "matern")
 # The rows of a prediction's Gram block, which then stays in the CPU's cache.
 _CHUNK_ROWS = 256
 # With fewer, it does not pay to look for columns of two values.
-_MANY_COLUMNS = _MANY_ROWS = 32
+MANY_COLUMNS = _MANY_ROWS = 32
+# A level that more of the rows have is quicker to multiply than to look up.
+_MAX_CODED_SHARE = 0.2
 
 _IMPORTANCE_ROWS = 512
 # Wide tables get fewer rows, so that the work stays near this many differences, or a second or two.
@@ -114,7 +116,17 @@ def _unfitted_candidates() -> Sequence[Candidate]:
 
 
 def stack_features(terms: Sequence[Term], x: Tensor) -> Tensor:
-    return torch.cat([term.features(x) for term in terms], 1)
+    """(rows, features). It works on the transpose, since most terms read one column and write a few."""
+    x, used = x.T.contiguous().double(), [term for term in terms if term.projection.numel()]
+    found: dict[Term, Tensor] = {}
+    if plain := [term for term in used if term.is_column]:
+        columns, landmarks, projections = (
+            torch.cat(each)
+            for each in zip(*((t.columns, t.landmarks, t.projection) for t in plain), strict=True)
+        )
+        slopes = landmarks * projections / x.new_tensor([[term.stretch] for term in plain])
+        found = dict(zip(plain, (x[columns] * slopes).split(1), strict=True))
+    return torch.cat([x[:0], *(found[term] if term in found else term.features(x.T).T for term in used)]).T
 
 
 class Candidate(nn.Module):
@@ -145,9 +157,9 @@ class Candidate(nn.Module):
     def is_used(self) -> bool:
         return self.coefficients.numel() > 0
 
-    def warp(self, x: Tensor) -> Tensor:
+    def warp(self, x: Tensor, columns: Tensor | slice = slice(None)) -> Tensor:
         x = x.double()
-        return ((x - self.centres) / self.spreads).asinh() if self.kind == "matern" else x
+        return ((x - self.centres[columns]) / self.spreads[columns]).asinh() if self.kind == "matern" else x
 
     def forward(self, x: Tensor) -> Tensor:
         basis = self.basis(x, self.scales, self.landmarks, len(self.coefficients))
@@ -166,16 +178,84 @@ class _UnitLaplacian(Laplacian):
         if torch.compiler.is_compiling() or x.requires_grad:
             return super().forward(x, z)
         total: Tensor | float = 0.0
-        if x.shape[1] >= _MANY_COLUMNS and min(len(x), len(z)) >= _MANY_ROWS:
+        if x.shape[1] >= MANY_COLUMNS and min(len(x), len(z)) >= _MANY_ROWS:
             # Where z has two values, the distance is linear in which of them it has: a matrix product.
-            low, high = z.aminmax(dim=0)
-            is_binary = ((z == low) | (z == high)).all(0)
+            (low, high), is_binary = z.aminmax(dim=0), two_valued(z)
             to_low, to_high = ((x - end)[:, is_binary].abs() for end in (low, high))
             total = torch.addmm(
                 to_low.sum(1, keepdim=True), to_high - to_low, (z > low)[:, is_binary].T.to(x)
             )
             x, z = x[:, ~is_binary], z[:, ~is_binary]
-        return torch.cdist(x, z, p=1).add_(total).mul_(-math.log2(math.e)).exp2_()
+        return decay(torch.cdist(x, z, p=1).add_(total))
+
+
+def decay(distances: Tensor) -> Tensor:
+    """exp(−distances). exp2 is quicker, and results that underflow would be slow."""
+    return (
+        (distances * -math.log2(math.e)).clamp_min_(-40 if distances.dtype == torch.float32 else -400).exp2_()
+    )
+
+
+def matern_profile(squares: Tensor) -> tuple[Tensor, Tensor]:
+    """Matérn's kernel where five times the squared distance is this; and −6 times its derivative in that."""
+    root = squares.sqrt()
+    decayed = decay(root)
+    slope = decayed.addcmul(root, decayed)
+    return slope.addcmul(squares, decayed, value=1 / 3), slope
+
+
+class CodedRows(NamedTuple):
+    """Rows whose one-hot columns are held as the numbers of the few that are hot."""
+
+    #: (levels,): the columns of two values whose higher one is rare. (2, columns): each column's range.
+    levels: Tensor
+    ends: Tensor
+    #: (rows, most hot levels in a row): places in `levels`, padded with its length.
+    codes: Tensor
+    #: The other columns, and the rows' (rows, others) values there.
+    others: Tensor
+    numbers: Tensor
+
+    @classmethod
+    def of(cls, x: Tensor) -> CodedRows | None:
+        """None if there are too few levels to gain from that."""
+        if x.shape[1] < MANY_COLUMNS:
+            return None
+        ends = torch.stack(x.aminmax(dim=0))
+        is_hot = x > ends[0]
+        is_level = two_valued(x) & (is_hot.sum(0) <= _MAX_CODED_SHARE * len(x))
+        levels, others = is_level.nonzero()[:, 0], (~is_level).nonzero()[:, 0]
+        if len(levels) < MANY_COLUMNS:
+            return None
+        rows, hot = is_hot[:, levels].nonzero().T.contiguous()
+        places = torch.arange(len(rows), device=x.device) - torch.searchsorted(rows, rows)
+        codes = rows.new_full((len(x), 1 + int(places.max()) if len(rows) else 1), len(levels))
+        codes[rows, places] = hot
+        return cls(levels, ends, codes, others, x[:, others])
+
+
+class CodedKernel:
+    """A candidate's Laplacian or Matérn kernel between `CodedRows`, which are given by their numbers."""
+
+    def __init__(self, candidate: Candidate, scales: Tensor, rows: CodedRows) -> None:
+        self._codes, self._power = rows.codes, 1 if candidate.kind == "laplacian" else 2
+        gaps = (candidate.warp(rows.ends) * scales).diff(dim=0)[0, rows.levels]
+        #: What each level adds to the distance of two rows of which only one has it; and 0 for the padding.
+        self._costs = nn.functional.pad(gaps**self._power, (0, 1))
+        self._totals = self._costs[rows.codes].sum(1)
+        self._numbers = candidate.warp(rows.numbers, rows.others) * scales[rows.others]
+
+    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
+        """(a, b). It holds a table of all levels for the rows a, so those should be the fewer."""
+        codes = self._codes[a]
+        table = self._costs.new_zeros(len(self._costs), len(a))
+        table[codes, torch.arange(len(a), device=a.device)[:, None]] = -2 * self._costs[codes]
+        distances = nn.functional.embedding_bag(self._codes[b], table, mode="sum")
+        distances.add_(self._totals[a]).add_(self._totals[b, None]).clamp_min_(0)
+        distances += torch.cdist(self._numbers[b], self._numbers[a], self._power).pow_(self._power)
+        if self._power == 1:
+            return decay(distances).T
+        return matern_profile(distances.mul_(5))[0].T
 
 
 class TraceableExpansion(nn.Module):

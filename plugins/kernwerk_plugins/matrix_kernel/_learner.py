@@ -102,10 +102,12 @@ class Learner:
     def start(self) -> None:
         """Do all that comes before the final descent: fit the average's candidates, and choose λ."""
         settings, data, given = self.settings, self._data, self.settings._given_penalties()
-        self._check_memory(should_average(settings, data, data.y))
+        self._check_memory()
         self.targets = prepare_targets(settings, data)
 
         average, is_averaged = None, should_average(settings, data, self.targets.y)
+        if is_averaged:
+            self._require_memory(is_averaged=True)
         if is_averaged or given is None or len(given) > 1:
             self.validation = make_validation(settings.cv, data, self.targets.y, is_averaged)
             if is_averaged:
@@ -139,8 +141,11 @@ class Learner:
         self.history.append({"seconds": seconds, "objective": iterate.objective, **gaps})
         return iterate
 
-    def _check_memory(self, is_averaged: bool = False) -> None:
+    def _check_memory(self) -> None:
         self._allowed, self._allowed_each = self._shard.dispatch(_memory_budgets, self.settings.memory_gb)
+        self._require_memory(is_averaged=False)
+
+    def _require_memory(self, is_averaged: bool) -> None:
         y = self._data.y
         is_factored = self._fits_in_span(y) and not self._data.stores_output_kernel
         size = len(y) if is_factored else None

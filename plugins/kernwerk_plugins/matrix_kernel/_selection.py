@@ -30,6 +30,8 @@ _WHAT_CV_IS = "cv must be a number of folds, a scikit-learn splitter, or (train,
 
 # The held-out error converges long before the gaps close, so these limits are much looser than a final fit's.
 _FOLD_TOL, _FOLD_MAX_ITER = 1e-2, 30
+# In an average, λ need be less exact. Each fit on the path goes on from the last, so their steps add up.
+_HINTED_MAX_ITER = 7
 # A fit also ends when a step gains less than this, unless a larger gap shows that a kernel is just entering.
 _PLATEAU_GAIN, _PLATEAU_GAP = 3e-3, 0.05
 # The closed forms cannot revive a zero weight or direction, so a warm start mixes in some of the cold one.
@@ -49,7 +51,7 @@ _SMALL_RISE, _DEEP_FALL, _CLEAR_RISE, _NO_GAIN, _SMALL_LAM = 1.02, 0.7, 1.05, 0.
 # In an average, the path also ends at the first step whose error is above this share of the one before.
 _STALLED = 0.995
 # A fit whose error is so many times the best other's will get little share, and stalls from this share on.
-_BEHIND, _STALLED_BEHIND = 1.5, 0.95
+_BEHIND, _STALLED_BEHIND = 1.25, 0.95
 # Times the unexplained share over √rows. In simulations, the best λ lay one to three steps below.
 _HINTED_START = 4.0
 # In an average, the path takes only enough folds to hold out so many targets. The others get its best λ.
@@ -259,11 +261,12 @@ def choose_penalty(
     fold_paths = [_FoldPath(make, options, cold, max_bytes / len(folds)) for make in folds]
     path: list[tuple[float, float]] = []
     best_start, first_error = cold, math.inf
+    steps = _HINTED_MAX_ITER if hint and not given else _FOLD_MAX_ITER
     for lam in sorted(set(given), reverse=True) if given else _penalty_grid(lam_scale, cold[1], hint):
         use_float32 = lam >= _MIN_FLOAT32_LAM * lam_scale and _suits_float32(lam_scale)
         residuals = []
         for fold_path in fold_paths:
-            residuals.append(fold_path.residuals(lam, use_float32))
+            residuals.append(fold_path.residuals(lam, use_float32, steps))
             if hint and not given and sum(map(torch.numel, residuals)) >= _PATH_VALUES:
                 break
         fold_paths = fold_paths[: len(residuals)]
@@ -343,14 +346,14 @@ class _FoldPath:
         self._coefficients: Tensor | None = None
         self._cached: tuple[bool, FoldProblem, RidgeStep] | None = None
 
-    def residuals(self, lam: float, use_float32: bool) -> Tensor:
-        """Fit at this λ, and return the held-out residuals."""
+    def residuals(self, lam: float, use_float32: bool, steps: int) -> Tensor:
+        """Fit at this λ in at most so many steps, and return the held-out residuals."""
         fold, ridge = self._prepare(use_float32)
         like, dtype = fold.targets.values, self._cold_start[0].dtype
         weights, output_kernel = (part.to(like) for part in self.start)
         descent = Descent(fold.stack, fold.targets, self._options, lam, _FOLD_TOL, (weights, output_kernel))
         descent.warm_start(ridge, self._coefficients)
-        iterate = _run_to_plateau(descent)
+        iterate = _run_to_plateau(descent, steps)
         self._coefficients = iterate.coefficients
         weights, output_kernel = iterate.weights.to(dtype), iterate.output_kernel.to(dtype)
         self.start = (
@@ -382,9 +385,9 @@ def _suits_float32(size: float | Tensor) -> bool:
     return bool(1e-5 < size < 1e5)
 
 
-def _run_to_plateau(descent: Descent) -> Iterate:
+def _run_to_plateau(descent: Descent, steps: int) -> Iterate:
     iterate = descent.step()
-    for _ in range(_FOLD_MAX_ITER - 1):
+    for _ in range(steps - 1):
         if descent.converged:
             break
         last, iterate = iterate, descent.step()

@@ -13,17 +13,21 @@ from sklearn.model_selection import TimeSeriesSplit
 from kernwerk import KernwerkError
 from kernwerk_plugins.kernels import Laplacian, Matern
 from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
-from kernwerk_plugins.matrix_kernel._averaging import _MetricBlock, choose_shares
+from kernwerk_plugins.matrix_kernel._averaging import choose_shares
+from kernwerk_plugins.matrix_kernel._metric import _MetricBlock
 from kernwerk_plugins.matrix_kernel._problem import RowWeights
 from reference.matrix_kernel import additive_problem
 
 ROUTES = ["exact", "low_rank"]
 
 
-@pytest.mark.parametrize("kind", ["laplacian", "matern"])
-def test_the_gradient_of_the_metric_is_that_of_the_marginal_likelihood(kind):
+@pytest.mark.parametrize(("kind", "levels"), [("laplacian", 0), ("laplacian", 40), ("matern", 0)])
+def test_the_gradient_of_the_metric_is_that_of_the_marginal_likelihood(kind, levels):
     x, y = map(torch.tensor, additive_problem(30, 2, columns=3))
-    logs = torch.tensor([-1.0, -2.0, -0.5], dtype=torch.float64, requires_grad=True)
+    x = torch.cat([x, 3 * torch.tensor(np.random.default_rng(0).random((30, levels)) < 0.1) - 1], 1)
+    logs = torch.tensor(
+        [-1.0, -2.0, -0.5, *np.linspace(-4, -2, levels)], dtype=torch.float64, requires_grad=True
+    )
     scaled = x * (logs if kind == "laplacian" else logs / 2).exp()
     contrasts = torch.linalg.qr(torch.ones(30, 1).double(), mode="complete").Q[:, 1:]
     gram = contrasts.T @ (Laplacian(1.0) if kind == "laplacian" else Matern(1.0))(scaled, scaled) @ contrasts

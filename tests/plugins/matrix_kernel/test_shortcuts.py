@@ -214,6 +214,20 @@ def test_the_levels_of_a_category_are_predicted_alike_in_bulk_and_alone():
     np.testing.assert_allclose(model.predict(new)[:10], model.predict(new[:10]), atol=1e-10)
 
 
+@pytest.mark.parametrize("rank", [None, 300])
+def test_levels_that_are_looked_up_by_code_give_the_fit_of_their_columns(rank):
+    """A third value, a rounding away from another, hides that a column is a level."""
+    random = np.random.default_rng(0)
+    levels = np.eye(20)[random.integers(20, size=(360, 2))].reshape(360, -1)
+    x = np.c_[random.normal(size=(360, 2)), levels, np.zeros(360)]
+    y = np.sign(x[:, 0]) * levels[:, :10].sum(1) + np.sin(2 * x[:, 1]) + 0.1 * random.normal(size=360)
+    hidden = x + 1e-9 * (np.arange(360) == 0)[:, None] * (np.arange(43) < 42)
+    settings = {"kernels": "linear", "average": True, "rank": rank, "cv": 2}
+    coded, plain = (MatrixKernelRegressor(**settings).fit(each[:320], y[:320]) for each in (x, hidden))
+    assert (coded.shares_.iloc[2:, 0] > 0.05).all()
+    np.testing.assert_allclose(coded.predict(x[320:]), plain.predict(x[320:]), atol=1e-3)
+
+
 def test_many_outputs_take_memory_in_proportion():
     x, y = additive_problem(20, 1500, columns=3)
     with LargestTensor() as largest:
