@@ -35,6 +35,7 @@ TAKEN_NAMES: dict[tuple[str, str], tuple[int, str | None]] = {
     ("kernel", "divergence_free"): (3, ""),
     ("kernel", "matern"): (3, "sigma learnable median_factor momentum nu"),
     ("loss", "coral"): (3, None),
+    ("loss", "binary_cross_entropy"): (3, None),
     ("loss", "feature_hsic"): (3, "feature_kernel residual_kernel estimator rank fused"),
     ("loss", "group_hsic"): (3, "base weight feature_kernel estimator rank fused"),
     ("loss", "irm"): (3, None),

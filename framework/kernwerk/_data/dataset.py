@@ -61,6 +61,8 @@ class Data:
         continuous_groups: Whether the groups number the values of a continuous attribute in rising order.
             With None, a run finds out whether groups with neighbouring numbers are alike. For (n, k) groups,
             a tuple says it of each attribute.
+        group_labels: For the metrics of each group: by the name of the groups' column, or of each attribute,
+            the labels that its numbers from 0 stand for. These are empty if the numbers stand for themselves.
     """
 
     shape: Shape
@@ -77,6 +79,7 @@ class Data:
     group_names: tuple[str, tuple[str, ...]] | None = None
     fix_typos: bool = True
     continuous_groups: bool | tuple[bool, ...] | None = None
+    group_labels: Mapping[str, Sequence[str]] | None = None
     #: How the user's batches were read, which `predict` repeats.
     _layout: BatchLayout | None = field(default=None, repr=False)
     #: Once (n, k) groups have been numbered, the attributes of each number.
@@ -251,8 +254,9 @@ def _assemble(name: str, splits: dict[str, Samples], layout: BatchLayout) -> Dat
     shape = replace(
         _infer_shape(splits), parts=splits["train"]._parts, multilabel=layout.task == "multilabel"
     )
-    if len(layout.target) == shape.n_outputs and not shape.classification:
-        shape = replace(shape, outputs=tuple(map(str, layout.target)))
+    if layout.target and not shape.classification and isinstance(layout.target[0], str):
+        numbered = tuple(f"{layout.target[0]}{index}" for index in range(shape.n_outputs))
+        shape = replace(shape, outputs=layout.target if len(layout.target) == shape.n_outputs else numbered)
     targets = "numeric targets" if shape.n_outputs > 1 else "numeric target"
     outputs = "classes" if shape.classification else "labels" if shape.multilabel else targets
     parts = ", ".join(f"{key} ({dtype})" if isinstance(key, str) else dtype for key, dtype, _ in shape.parts)
@@ -260,6 +264,7 @@ def _assemble(name: str, splits: dict[str, Samples], layout: BatchLayout) -> Dat
     note = f"Data: {name}, with {inputs} and {shape.n_outputs} {outputs}."
     logging.getLogger("kernwerk").info(note)
     others: dict[str, Any] = {name: splits.get(name) for name in ("validation", "target")}
+    others["group_labels"] = {key: () for key in layout.sensitive or layout.group if isinstance(key, str)}
     return Data(shape, splits["train"], **others, notes=[note], normalised=True, _layout=layout)
 
 

@@ -46,6 +46,11 @@ class Shape:
     parts: tuple[tuple[Key, str, tuple[int, ...]], ...] = field(default=(), repr=False)
 
     @property
+    def has_probabilities(self) -> bool:
+        """Whether the outputs are classes or labels, and so get probabilities in place of intervals."""
+        return self.classification or self.multilabel
+
+    @property
     def is_flat(self) -> bool:
         """Whether an input is a row of numbers, as a table's is, so that distances have meaning."""
         return len(self.inputs) == 1 and not self.parts

@@ -41,6 +41,8 @@ class Loss(nn.Module):
         offset_free: The loss ignores a constant added to the predictions, so the framework fits an offset.
         min_batch_size: The fewest samples on which it is defined. A smaller last batch joins the one before.
         needs_classes: The loss is for classification only.
+        needs_labels: The loss takes a logit and a 0/1 target for each output. A run then leaves numeric
+            targets unscaled, as labels.
         needs_groups: `forward` takes a further argument `groups`, the (n,) group index of each sample.
         continuous_groups: Set by a run: whether those indices number the values of a continuous attribute in
             rising order, so that close ones are alike.
@@ -48,6 +50,7 @@ class Loss(nn.Module):
             group index. `continuous_groups` is then a tuple of k. Otherwise None.
         coded_inputs: Set in training: whether the model's inputs are codes such as tokens. A loss that spans
             the batch then gets the model's features, detached, as its `inputs`.
+        terms: Set in training to a list, which `record` fills. Otherwise None.
         needs_features: `forward` and `fit` take a further argument `features`, the model's (n, features)
             representation.
         monitored: The default metric for early stopping, "validation_loss" or "validation_error". None means
@@ -61,10 +64,12 @@ class Loss(nn.Module):
     offset_free: bool = False
     min_batch_size: int = 1
     needs_classes: bool = False
+    needs_labels: bool = False
     needs_groups: bool = False
     continuous_groups: bool | tuple[bool, ...] = False
     attributes: Tensor | None = None
     coded_inputs: bool = False
+    terms: "list[tuple[Loss | str, Tensor]] | None" = None
     needs_features: bool = False
     monitored: str | None = None
     is_squared_error: bool = False
@@ -85,6 +90,12 @@ class Loss(nn.Module):
 
         The arguments are those of `forward`. A loss that `needs_features` also gets `features=`, (n, ...).
         """
+
+    def record(self, term: "Loss | str", value: Tensor) -> Tensor:
+        """In `forward`, have a term logged under a name or an inner loss's name, and return its value."""
+        if self.terms is not None:
+            self.terms.append((term, value.detach()))
+        return value
 
     @classmethod
     def stack(cls, losses: Sequence[Self]) -> Callable[..., Tensor] | None:
@@ -241,6 +252,9 @@ class LossAdapter(Loss):
         self._takes_log_probabilities = isinstance(inner, nn.NLLLoss) or inner is functional.nll_loss
         self._checked = False
         self.needs_classes = self._takes_indices
+        self.needs_labels = (
+            isinstance(inner, nn.BCEWithLogitsLoss) or inner is functional.binary_cross_entropy_with_logits
+        )
         self.is_squared_error = (type(inner) is nn.MSELoss or inner is functional.mse_loss) and not weighted
         # With class weights, torch divides by the sum of the batch's weights.
         self.spans_batch = reduction == "sum" or (weighted and self._takes_indices)
@@ -290,8 +304,8 @@ class _MisuseGuard(TorchFunctionMode):
         rows, kwargs = self._rows, kwargs or {}
         if func in _NON_NEGATIVE_FUNCTIONS and (args[1] < 0).any():  # The loss would be unbounded below.
             raise KernwerkError(
-                f"The loss {self._name} takes no negative targets, and a run standardises numeric ones. Make "
-                "the target a class, with an output for each; or, as for several labels a row, train with "
+                f"The loss {self._name} got negative targets, as a run standardises numeric ones. If they "
+                "are 0/1 labels, set data.task=multilabel. To keep counts as they are, train with "
                 "kernwerk.lightning.KernwerkModule."
             )
         # (rows,) against (rows, 1) compares each prediction with every target.

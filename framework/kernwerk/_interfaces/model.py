@@ -176,6 +176,8 @@ class ModuleAdapter(Model):
             outputs = outputs[:, None]
         if outputs.shape[1:] != (width,) or outputs.shape[0] != tensors_of(inputs)[0].shape[0]:
             each = "class" if self.shape.classification else "label" if self.shape.multilabel else "target"
+            if each == "class" and width == 2:
+                each += ", or for a single logit set data.task=multilabel"
             raise KernwerkError(
                 f"{type(self.module).__name__} gives outputs of shape {tuple(outputs.shape)} for "
                 f"{len(inputs)} samples, not {(len(inputs), width)}. Give its last layer one output for "

@@ -216,6 +216,13 @@ class Solver(ABC):
         """Override to finish up after the last step, and to return metrics for `solver/NAME`."""
         return {}
 
+    def chosen_settings(self) -> dict[str, Any]:
+        """Override to give the value that each setting left at "auto" took, for the report and the loggers.
+
+        A setting that is an attribute of the same name, or one of the metrics of `finish`, needs no entry.
+        """
+        return {}
+
     def held_out_residuals(self) -> tuple[Tensor, Tensor] | None:
         """Override to calibrate prediction intervals without validation rows, such as by cross-validation.
 

@@ -117,6 +117,7 @@ def calibrate_on_held_out(
 
 def match_target_mean(pipeline: Pipeline, mean: Any, rows: Any) -> Checkpoint:
     """Shift a classifier's calibration, or else the offset, as `Predictor.set_target_mean` describes."""
+    _refuse_labels(pipeline)
     checkpoint, calibration = pipeline.checkpoint, pipeline.calibration
     mean = _order_by_output(mean, pipeline.shape)
     outputs = checkpoint.get("output_sample") if rows is None else pipeline.reader.map(pipeline.outputs, rows)
@@ -158,12 +159,20 @@ def _order_by_output(given: Any, shape: Shape) -> Tensor:
     return as_tensor(as_plain(row, shape.outputs)).double().reshape(-1)
 
 
+def _refuse_labels(pipeline: Pipeline) -> None:
+    if pipeline.shape.multilabel:
+        raise KernwerkError(
+            "A model of several labels a row cannot be adapted. Train it on the new rows too."
+        )
+
+
 def _calibration_entry(pipeline: Pipeline, calibration: Calibration) -> CalibrationEntry:
     return pipeline.checkpoint["calibration"] | {"slopes": calibration.slopes, "shift": calibration.shift}
 
 
 def _run_on_labelled(pipeline: Pipeline, rows: Any, targets: Any) -> _LabelledRows:
     """Without `targets`, they are taken from the rows' table."""
+    _refuse_labels(pipeline)
     if targets is None:
         rows, targets = _read_with_targets(pipeline, rows)
     is_flat, width = pipeline.shape.is_flat, pipeline.shape.n_outputs

@@ -5,12 +5,14 @@ logarithms. So the logits are a·s + b·log s + shift. With a, b ≥ 0 and no sh
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from kernwerk._arrays import as_labels, as_tensor, check_matrix, pair_rows, paired_tensors
 from kernwerk._errors import KernwerkError
@@ -69,7 +71,16 @@ class Calibration:
         slopes, shift = self.slopes, self.shift
         if scores.device != shift.device:  # Not always, since an exported program would keep the device.
             slopes, shift = slopes.to(scores.device), shift.to(scores.device)
-        return slopes[0] * scores + slopes[1] * scores.clamp_min(_MIN_SCORE).log() + shift
+        return slopes[0] * scores + slopes[1] * self._link(scores) + shift
+
+    @staticmethod
+    def _link(scores: Tensor) -> Tensor:
+        """The logits of scores that are probabilities."""
+        return scores.clamp_min(_MIN_SCORE).log()
+
+    def probabilities(self, scores: Tensor) -> Tensor:
+        """Compute the (n, classes) probabilities."""
+        return self.logits(scores).softmax(1)
 
     def adapted(self, scores: Tensor, labels: Tensor) -> "Calibration":
         """Make a new calibration, shifted towards a few labelled rows as far as they give evidence for it.
@@ -124,6 +135,40 @@ class Calibration:
         return Calibration(self.slopes, self.shift + torch.tensor(found.x))
 
 
+class LabelCalibration(Calibration):
+    """For several labels a sample: each one's probability is the sigmoid of a·s + b·logit s + shift."""
+
+    @classmethod
+    def of(cls, scores: Tensor, labels: Tensor, allow_shift: bool) -> "LabelCalibration":
+        """Both are (n, labels). The labels share one shift, unless their own improve the BIC."""
+        step = math.ceil(len(labels) / _MAX_SAMPLES)
+        scores, labels = (each[::step].to("cpu", torch.float64) for each in (scores, labels))
+        is_known, (n, count) = ~labels.isnan(), labels.shape
+        targets = (labels.nan_to_num() * n + 0.5) / (n + 1)  # As for classes, after Platt.
+
+        def fit(shifts: int) -> tuple[LabelCalibration, float]:
+            def loss(values: Tensor) -> Tensor:
+                logits = cls(values[:2], values[2:]).logits(scores)
+                return ((functional.softplus(logits) - targets * logits) * is_known).sum()
+
+            values, least = _minimise(loss, [(None, None)] * shifts)
+            return cls(values[:2], values[2:].expand(count).clone()), least
+
+        shared, least = fit(1)
+        if not allow_shift or count == 1:
+            return shared
+        own, own_least = fit(count)
+        return own if 2 * (least - own_least) > (count - 1) * math.log(n) else shared
+
+    def probabilities(self, scores: Tensor) -> Tensor:
+        return self.logits(scores).sigmoid()
+
+    @staticmethod
+    def _link(scores: Tensor) -> Tensor:
+        shares = scores.clamp(_MIN_SCORE, 1 - _MIN_SCORE)
+        return (shares / (1 - shares)).log()
+
+
 def _labelled_scores(scores: Any, labels: Any) -> tuple[Tensor, Tensor]:
     """A user's (n, classes) scores in float64 and (n,) classes, both on the CPU."""
     scores, labels = pair_rows(scores=scores, labels=labels)
@@ -137,23 +182,29 @@ def _labelled_scores(scores: Any, labels: Any) -> tuple[Tensor, Tensor]:
 
 def _fit_likelihood(scores: Tensor, labels: Tensor, shifted: bool) -> tuple[Calibration, float]:
     """The calibration, with or without shifts, and its negative log likelihood."""
-    from scipy.optimize import minimize
-
     n, classes = scores.shape
     # Platt's soft targets keep the slopes finite when every sample is classified correctly.
-    targets = (torch.nn.functional.one_hot(labels, classes) * n + 1 / classes) / (n + 1)
+    targets = (functional.one_hot(labels, classes) * n + 1 / classes) / (n + 1)
+
+    def loss(values: Tensor) -> Tensor:
+        return -(targets * Calibration(values[:2], values[2:]).logits(scores).log_softmax(1)).sum()
+
+    values, least = _minimise(loss, [(None, None) if shifted else (0, 0)] * classes)
+    return Calibration(values[:2].clone(), values[2:].clone()), least
+
+
+def _minimise(loss: Callable[[Tensor], Tensor], shift_bounds: list[Any]) -> tuple[Tensor, float]:
+    """The two slopes and the shifts at which a loss is least, and that loss."""
+    from scipy.optimize import minimize
 
     def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
         with torch.enable_grad():
-            values = torch.tensor(point, requires_grad=True)
-            logits = Calibration(values[:2], values[2:]).logits(scores)
-            loss = -(targets * logits.log_softmax(1)).sum()
-            return loss.item(), torch.autograd.grad(loss, values)[0].numpy()
+            value = loss(values := torch.tensor(point, requires_grad=True))
+            return value.item(), torch.autograd.grad(value, values)[0].numpy()
 
-    shift_bounds = (None, None) if shifted else (0, 0)
-    bounds = [(_MIN_SLOPE, None), (0, None), *[shift_bounds] * classes]
-    found = minimize(loss_and_gradient, np.r_[1.0, np.zeros(classes + 1)], jac=True, bounds=bounds)
-    return Calibration(torch.tensor(found.x[:2]), torch.tensor(found.x[2:])), float(found.fun)
+    bounds = [(_MIN_SLOPE, None), (0, None), *shift_bounds]
+    found = minimize(loss_and_gradient, np.r_[1.0, np.zeros(len(bounds) - 1)], jac=True, bounds=bounds)
+    return torch.tensor(found.x), float(found.fun)
 
 
 def _posterior_mode(logits: Tensor, labels: Tensor, width: float) -> tuple[Tensor, float, Tensor]:

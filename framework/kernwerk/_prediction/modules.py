@@ -115,6 +115,7 @@ class ScaledModel(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self._dtype, self._sample = _traceable(model), dtype, tuple(model.shape.inputs)
+        self._calibration = Calibration if calibration is None else type(calibration)
         buffers = {
             "input_mean": inputs.mean,
             "input_scale": inputs.scale,
@@ -135,7 +136,7 @@ class ScaledModel(nn.Module):
         outputs = self.model(standardised.to(self._dtype)).to(self.output_scale.dtype)
         outputs = outputs * self.output_scale + self.output_shift
         if self.slopes is not None and self.shift is not None:
-            outputs = Calibration(self.slopes, self.shift).logits(outputs).softmax(1)
+            outputs = self._calibration(self.slopes, self.shift).probabilities(outputs)
         return outputs.to(torch.promote_types(inputs.dtype, torch.float32))
 
 
@@ -175,6 +176,8 @@ def stack_checkpoints(members: Sequence[Mapping[str, Any]], weights: Any) -> dic
             "A stack needs a weight for each member. None may be negative, and they sum to 1."
         )
     first = members[0]
+    if first["shape"].get("multilabel"):
+        raise KernwerkError("Models of several labels a row cannot be stacked. Average their probabilities.")
     if any(each[key] != first[key] for each in members for key in ("shape", "encoding", "images")):
         raise KernwerkError("The members of a stack must have the same columns and targets. Fit them alike.")
     means = [Scaler(**each["targets"]).undo(each["mean_output"] + each["offset"]) for each in members]

@@ -22,7 +22,7 @@ from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Inputs, Shape, Split
 from kernwerk._interfaces.model import Model, device_of, outputs_of
-from kernwerk._prediction.calibration import Calibration
+from kernwerk._prediction.calibration import Calibration, LabelCalibration
 from kernwerk._prediction.intervals import ErrorModel
 from kernwerk._prediction.known import Router
 from kernwerk._prediction.modules import (
@@ -117,7 +117,8 @@ class Pipeline:
     @property
     def calibration(self) -> Calibration | None:
         entry = self.checkpoint.get("calibration")
-        return Calibration(entry["slopes"], entry["shift"]) if entry else None
+        kind = LabelCalibration if self.shape.multilabel else Calibration
+        return kind(entry["slopes"], entry["shift"]) if entry else None
 
     @property
     def router(self) -> Router:
@@ -170,7 +171,7 @@ class Pipeline:
 
     def require_calibration(self) -> Calibration:
         """A classifier's calibration, with a warning if it may be too confident."""
-        if not self.shape.classification:
+        if not self.shape.has_probabilities:
             raise KernwerkError("This model predicts numbers, so it has no probabilities. Use predict.")
         if self.calibration is None:
             raise KernwerkError(
@@ -184,7 +185,14 @@ class Pipeline:
             )
         return self.calibration
 
+    def refuse_labels(self, what: str) -> None:
+        if self.shape.multilabel:
+            raise KernwerkError(
+                f"This model predicts several labels a row, so it has no {what}. Use probabilities."
+            )
+
     def require_regression(self) -> None:
+        self.refuse_labels("intervals, quantiles or draws")
         if self.shape.classification:
             raise KernwerkError(
                 "This model predicts classes, so it has no intervals, quantiles or draws. "
@@ -193,6 +201,7 @@ class Pipeline:
 
     def error_model(self, level: float) -> ErrorModel:
         """For intervals or sets up to this level: that of a new site's labelled rows, if they are enough."""
+        self.refuse_labels("intervals or sets")
         trained, adapted = self.checkpoint.get("intervals"), self.checkpoint.get("adapted_intervals")
         if adapted is not None:
             errors = ErrorModel.from_state_dict(adapted)
@@ -215,7 +224,12 @@ class Pipeline:
     def to_module(self, probabilities: bool) -> nn.Module:
         """A copy of all stages up to the scores, or to the probabilities, as one module."""
         calibration = self.require_calibration() if probabilities else None
-        if not probabilities and self.calibration is not None and self.calibration.shift.any():
+        if (
+            not probabilities
+            and self.shape.classification
+            and self.calibration is not None
+            and self.calibration.shift.any()
+        ):
             warn(
                 "This classifier's calibration shifts its classes, so the highest score is not always the "
                 "class that predict gives. Use to_module(probabilities=True)."

@@ -176,12 +176,14 @@ class Predictor:
 
         Returns:
             An array of shape (n,) for class labels or one target, and (n, targets) for several targets. With
-                `at`, (n, points).
+                `at`, (n, points). A multi-label model gives 1 where a label's probability is over a half.
         """
         if at is not None:
             return _route_rows(self, rows, lambda pipeline, _, inputs: pipeline.curves(inputs, at)).numpy()
         if self.shape.classification:
             return np.asarray(self.shape.outputs)[predict_logits(self, rows).argmax(1).numpy()]
+        if self.shape.multilabel:
+            return self._drop_single_output((self.probabilities(rows) > 0.5).astype(int))
         return self._drop_single_output(self.scores(rows))
 
     def scores(self, rows: Any) -> np.ndarray:
@@ -189,9 +191,13 @@ class Predictor:
         return _route_rows(self, rows, lambda pipeline, _, inputs: pipeline.scores(inputs)).numpy()
 
     def probabilities(self, rows: Any) -> np.ndarray:
-        """Compute a classifier's (n, classes) calibrated probabilities, in the order of `shape.outputs`."""
+        """Compute a classifier's (n, classes) calibrated probabilities, in the order of `shape.outputs`.
+
+        Those of a multi-label model are each label's own, and need not add up to 1.
+        """
         self._pipeline.require_calibration()
-        return predict_logits(self, rows).softmax(1).numpy()
+        logits = predict_logits(self, rows)
+        return (logits.sigmoid() if self.shape.multilabel else logits.softmax(1)).numpy()
 
     @validate_settings
     def predict_interval(self, rows: Any, level: Level = 0.9) -> tuple[np.ndarray, np.ndarray]:

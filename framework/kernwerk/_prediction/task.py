@@ -187,6 +187,10 @@ class Predict(Task):
             return {f"predicted_at_{name}": values for name, values in zip(names, curves.T, strict=True)}
         if predictor.shape.classification:
             return _predict_classes(predictor, rows, self._level)
+        if predictor.shape.multilabel:
+            chances = dict(zip(predictor.shape.outputs, predictor.probabilities(rows).T, strict=True))
+            labels = {f"predicted_{name}": (values > 0.5).astype(int) for name, values in chances.items()}
+            return {f"probability_{name}": values for name, values in chances.items()} | labels
         levels = {}
         if self._level is not None:
             levels["lower"], levels["upper"] = interval_ends(self._level)

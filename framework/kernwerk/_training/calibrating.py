@@ -11,7 +11,7 @@ from kernwerk._data.lazy import LazySplit
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.solver import Solver
-from kernwerk._prediction.calibration import Calibration
+from kernwerk._prediction.calibration import Calibration, LabelCalibration
 from kernwerk._prediction.intervals import (
     IntervalCalibration,
     calibrate_sets,
@@ -65,6 +65,9 @@ def calibrate_classifier(
     allow_shift = is_trusted and source != "source" and data.dependence is None
 
     def calibrate() -> dict[str, Any]:
+        if data.shape.multilabel:
+            entry = vars(LabelCalibration.of(scores, labels, allow_shift))
+            return {"calibration": entry | {"rows": source, "trusted": is_trusted}}
         calibration = Calibration.of(scores, labels, allow_shift)
         sets = calibrate_sets(calibration.logits(scores).softmax(1), labels.cpu())
         return {

@@ -65,6 +65,10 @@ class BestModel(Callback):
         self._last: dict[str, Any] | None = None
 
     @property
+    def mode(self) -> str:
+        return "max" if self._sign < 0 else "min"
+
+    @property
     def out_of_patience(self) -> bool:
         module = self._module
         if module.solver.patience is None or not module.plan.validates:
@@ -84,7 +88,7 @@ class BestModel(Callback):
         return self._module.epochs_done if is_fresh else next(checks, 0.0)
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
-        mode = "max" if self._sign < 0 and module.plan.validates else "min"
+        mode = self.mode if module.plan.validates else "min"
         for config in trainer.lr_scheduler_configs:
             if getattr(config.scheduler, "mode", mode) != mode and config.reduce_on_plateau:
                 raise KernwerkError(
@@ -192,7 +196,7 @@ def _choose_monitor(module: SolverModule) -> tuple[str, int]:
     loss, name, mode = module.loss, module.solver.monitored, module.solver.monitor_mode
     if name is None:
         # HSIC can be small for a model that is far off. The squared error is itself the error, gaps and all.
-        is_error = loss.is_squared_error and not module.model.shape.classification
+        is_error = loss.is_squared_error and not module.model.shape.has_probabilities
         name = loss.monitored or (ERROR if loss.spans_batch or is_error else LOSS)
     metrics = {f"validation_{key}": metric for key, metric in module.metrics.items()}
     check_choice("solver.monitor", name, [LOSS, ERROR, *metrics])

@@ -5,11 +5,14 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import reduce
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from kernwerk._data.dataset import Data
+from kernwerk._data.groups import Grouping
 from kernwerk._data.lazy import Samples
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, KernwerkWarning
@@ -52,6 +55,7 @@ class Evaluated:
     blocks: Tensor | None = None
     #: For a regression's test rows, by level: whether each target lies in its interval, (n, outputs).
     covered: dict[float, Tensor] = field(default_factory=dict)
+    groups: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ class Measured:
     #: The standard errors, for test rows.
     errors: dict[str, float]
     baseline: "Measured | None" = None
+    #: By attribute and group, the built-in metrics of its rows.
+    groups: "dict[str, dict[str, Measured]]" = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -105,11 +111,24 @@ def evaluate(fitted: Fitted, data: PreparedData, metrics: Metrics, run: Run) -> 
         name: measure(split, splits["train"], data.shape, metrics, baseline.scores.get(name))
         for name, split in splits.items()
     }
+    grouping = Grouping.of(data.given)
+    for name in splits.keys() - {"train"}:
+        for attribute, masks in grouping.members(splits[name].groups):
+            parts = {label: _rows_of(splits[name], mask) for label, mask in masks.items()}
+            measured[name].groups[attribute] = {
+                k: measure(v, splits["train"], data.shape, {}) for k, v in parts.items()
+            }
     if fitted.held_out:
         rows, scores = fitted.held_out
         folds = Evaluated(rows.targets, pipeline.scores_to_logits(scores), rows.blocks)
         measured["folds"] = measure(folds, splits["train"], data.shape, metrics)
     return Evaluation(splits, measured, baseline, [*metrics])
+
+
+def _rows_of(split: Evaluated, rows: Tensor) -> Evaluated:
+    return Evaluated(
+        split.targets[rows], split.scores[rows], None if split.blocks is None else split.blocks[rows]
+    )
 
 
 def _known_by_name(split: Samples, data: Data) -> Tensor | None:
@@ -134,10 +153,14 @@ def _predict(
             return function(EncodedRows(split.inputs, named))
         return split.map_inputs(lambda inputs: function(EncodedRows(inputs)), ranks)
 
-    if predictor.shape.classification:
-        return Evaluated(targets, of_rows(lambda rows: predict_logits(predictor, rows)), blocks)
+    if predictor.shape.has_probabilities:
+        targets = targets.double() if predictor.shape.multilabel else targets
+        return Evaluated(
+            targets, of_rows(lambda rows: predict_logits(predictor, rows)), blocks, groups=split.groups
+        )
     if name not in TEST_SPLITS:
-        return Evaluated(targets.double(), of_rows(lambda rows: torch.from_numpy(predictor.scores(rows))))
+        scores = of_rows(lambda rows: torch.from_numpy(predictor.scores(rows)))
+        return Evaluated(targets.double(), scores, groups=split.groups)
     levels = _LEVELS if targets.numel() <= _MAX_TARGETS else _FEW_LEVELS
     # The user has not asked for intervals, so their caveats go into the report alone.
     with warnings.catch_warnings():
@@ -147,7 +170,7 @@ def _predict(
     inside = (
         (low <= targets) & (targets <= high) for low, high in zip(bounds[::2], bounds[1::2], strict=True)
     )
-    return Evaluated(targets.double(), scores, blocks, dict(zip(levels, inside, strict=True)))
+    return Evaluated(targets.double(), scores, blocks, dict(zip(levels, inside, strict=True)), split.groups)
 
 
 def measure(
@@ -163,8 +186,9 @@ def measure(
     found = _built_in_metrics(torch.stack(sums), shape)
     values = {name: each[0].item() for name, each in found.items()}
     errors = {name: _jackknife(each[1:]) for name, each in found.items()}
-    values |= compute_metrics(user_metrics, split.scores, split.targets)
-    errors |= _user_errors(split, user_metrics)
+    given = _as_labels(split) if shape.multilabel and user_metrics else split
+    values |= compute_metrics(user_metrics, given.scores, given.targets)
+    errors |= _user_errors(given, user_metrics)
     other = None
     if baseline is not None:
         other = measure(Evaluated(split.targets, baseline, split.blocks), train, shape, {})
@@ -179,7 +203,15 @@ def _terms(split: Evaluated, train: Evaluated, shape: Shape) -> Iterator[Tensor]
     """What the built-in metrics are means of, each (n, outputs). The first counts the known targets."""
     if shape.classification:
         is_right = (split.scores.argmax(1) == split.targets).double()[:, None]
-        yield from (torch.ones_like(is_right), is_right)
+        logs = split.scores.double().log_softmax(1)
+        yield from (torch.ones_like(is_right), is_right, -logs.gather(1, split.targets[:, None]))
+        # With two classes, both have the same AUC.
+        present = [*split.targets.unique().tolist()][-1 if shape.n_outputs == 2 else 0 :]
+        aucs = (_auc_terms(logs[:, each], split.targets == each) for each in present)
+        yield reduce(torch.add, aucs)[:, None] / len(present)
+        return
+    if shape.multilabel:
+        yield from _label_terms(split)
         return
     residuals, is_known = split.targets - split.scores, ~split.targets.isnan()
     yield is_known.double()
@@ -190,11 +222,54 @@ def _terms(split: Evaluated, train: Evaluated, shape: Shape) -> Iterator[Tensor]
     yield (split.targets - train.targets.nanmean(0)).square().where(is_known, 0)
 
 
+def _label_terms(split: Evaluated) -> Iterator[Tensor]:
+    is_known, is_true, is_predicted = ~split.targets.isnan(), split.targets > 0.5, split.scores > 0
+    is_right, aucs = is_true == is_predicted, torch.zeros_like(split.scores)
+    for label, rows in enumerate(is_known.T):
+        aucs[rows, label] = _auc_terms(split.scores[rows, label], is_true[rows, label])
+    log_losses = functional.softplus(split.scores) - split.scores * split.targets
+    are_all_right = (is_right | ~is_known).all(1, keepdim=True)
+    for term in (is_known, is_right, log_losses, aucs, is_true & is_predicted, are_all_right):
+        yield term.double().where(is_known, 0)
+
+
+def _auc_terms(scores: Tensor, is_positive: Tensor) -> Tensor:
+    """(n,): the AUC plus each row's influence on it. Their mean is the AUC, with DeLong's standard error."""
+    (positive, order), negative = scores[is_positive].sort(), scores[~is_positive]
+    terms = torch.full_like(scores, math.nan)
+    if not (len(positive) and len(negative)):
+        return terms
+    # Each pair counts from both sides, and a tie as a half.
+    places = torch.stack([torch.searchsorted(positive, negative, right=right) for right in (False, True)])
+    beaten = 1 - places.double().mean(0) / len(positive)
+    beats = places.flatten().bincount(minlength=len(positive) + 1).cumsum(0)[:-1].double() / places.numel()
+    terms[is_positive] = ((beats - beaten.mean()) * len(scores) / len(positive))[order.argsort()]
+    terms[~is_positive] = (beaten - beaten.mean()) * len(scores) / len(negative)
+    return terms + beaten.mean()
+
+
+def _as_labels(split: Evaluated) -> Evaluated:
+    """What users' metrics take: probabilities, and whole labels with none missing."""
+    rows = ~split.targets.isnan().any(1)
+    blocks = None if split.blocks is None else split.blocks[rows]
+    return Evaluated((split.targets[rows] > 0.5).long(), split.scores[rows].sigmoid(), blocks)
+
+
 def _built_in_metrics(sums: Tensor, shape: Shape) -> dict[str, Tensor]:
     """From (terms, samples, outputs) sums of `_terms`, (samples,) values of each metric."""
     means = (sums[1:] / sums[0]).where(sums[0] > 0, math.nan)
     if shape.classification:
-        return {"accuracy": means[0, :, 0]}
+        return dict(zip(("accuracy", "log_loss", "auc"), means[:, :, 0], strict=True))
+    if shape.multilabel:
+        accuracy, log_loss, auc, hits, all_right = means
+        own = {
+            "accuracy": accuracy,
+            "f1": 2 * hits / (2 * hits + 1 - accuracy),
+            "log_loss": log_loss,
+            "auc": auc,
+        }
+        metrics = {name: values.nanmean(1) for name, values in (own | {"exact_match": all_right}).items()}
+        return metrics | _of_each_output(own, shape)
     bias, mse, mae, spread, constant = means
     own = {"mse": mse, "mae": mae, "relative_rmse": (mse / constant).sqrt().where(constant > 0, math.nan)}
     # Each is a mean over the outputs that have any target in this split.
@@ -202,12 +277,15 @@ def _built_in_metrics(sums: Tensor, shape: Shape) -> dict[str, Tensor]:
     # Signed biases of several outputs would cancel. Their root mean square keeps mse = bias² + variance.
     metrics["bias"] = bias[:, 0] if shape.n_outputs == 1 else bias.square().nanmean(1).sqrt()
     metrics["residual_variance"] = (spread - (bias - bias[0]).square()).nanmean(1)
-    if shape.n_outputs > 1:
-        for name, values in own.items():
-            metrics |= {
-                f"{name}/{output}": each for output, each in zip(shape.outputs, values.T, strict=True)
-            }
-    return metrics
+    return metrics | _of_each_output(own, shape)
+
+
+def _of_each_output(metrics: Mapping[str, Tensor], shape: Shape) -> dict[str, Tensor]:
+    return {
+        f"{name}/{output}": each
+        for name, values in (metrics.items() if shape.n_outputs > 1 else ())
+        for output, each in zip(shape.outputs, values.T, strict=True)
+    }
 
 
 def _parts(split: Evaluated, most: int) -> Tensor:
@@ -246,7 +324,10 @@ def _fit_baseline(data: PreparedData, is_source_tested: bool, seed: int) -> Base
         train, tests["source"] = data.given.train, latest
     if data.shape.classification:
         name, what = "majority", "the commonest class of the training rows"
-        constant = train.targets.cpu().bincount(minlength=data.shape.n_outputs).double()
+        constant = train.targets.cpu().bincount(minlength=data.shape.n_outputs).double().add(0.5).log()
+    elif data.shape.multilabel:
+        name, what = "majority", "each label's share of the training rows"
+        constant = train.targets.cpu().double().nanmean(0).logit(0.5 / len(train))
     else:
         name, what = "mean", "the mean of the training rows"
         constant = train.targets.cpu().double().nanmean(0)

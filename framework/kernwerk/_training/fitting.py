@@ -278,6 +278,7 @@ def _complete(begun: _Begun, trained: TrainingResult) -> Fitted:
         held_out = refitter.across_blocks(make_predictor(), solver, steps, extras)
     if data.shape.classification:
         content["output_sample"] = synthesise_outputs(outputs.cpu())
+    if data.shape.has_probabilities:
         content |= calibrate_classifier(pipeline_of(make_predictor()), data, held_out, run.ranks)
     elif extras:
         pipeline = pipeline_of(make_predictor())
@@ -285,7 +286,9 @@ def _complete(begun: _Begun, trained: TrainingResult) -> Fitted:
 
     # 3. Rows that depend on each other also get a test on the latest, and a second model for known subjects.
     is_reusable = not isinstance(samples, Split) and outputs.isfinite().all()
-    fitted = Fitted(make_predictor(), content, held_out, {}, outputs.cpu() if is_reusable else None)
+    fitted = Fitted(
+        make_predictor(), content, held_out, {}, outputs.cpu() if is_reusable else None, trained.settled
+    )
     if refitter and latest_rows(data.given):
         fitted.tests["source"] = refitter.before_latest_rows
     if refitter and extras == Extras.ALL and not solver.has_own_folds:
@@ -406,8 +409,8 @@ def _fit_trend(data: PreparedData, train: Split, model: Model) -> dict[str, Any]
     if train.inputs.ndim != 2 or data.given.cv == FORMAT_3:
         return None
     is_linear = _is_linear(model)
-    raw = None if is_linear or data.shape.classification else cast(Split, data.splits["train"]).inputs
-    targets = torch.zeros_like(train.targets) if data.shape.classification else train.targets
+    raw = None if is_linear or data.shape.has_probabilities else cast(Split, data.splits["train"]).inputs
+    targets = torch.zeros_like(train.targets) if data.shape.has_probabilities else train.targets
     remove = not (is_linear or getattr(model, "has_linear_terms", False))
     found = Trend.of(train.inputs, targets, data.given._time_columns, raw, remove)
     return dict(found.state_dict()) if found else None

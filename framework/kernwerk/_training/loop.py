@@ -40,6 +40,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from kernwerk._data.dataset import Data
+from kernwerk._data.groups import Grouping
 from kernwerk._data.lazy import Samples
 from kernwerk._data.scaling import Scaler
 from kernwerk._distributed.ranks import Ranks
@@ -47,7 +48,7 @@ from kernwerk._errors import KernwerkError, check_choice
 from kernwerk._instantiate import instantiate, is_target
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.loss import Loss
-from kernwerk._interfaces.model import Model, is_in_training_mode, leave_eval_mode, restore
+from kernwerk._interfaces.model import Model, device_of, is_in_training_mode, leave_eval_mode, restore
 from kernwerk._interfaces.solver import Problem, Solver
 from kernwerk._interfaces.task import Run
 from kernwerk._registry.metrics import Metrics
@@ -109,6 +110,8 @@ class TrainingResult:
     history: list[dict[str, float]]
     #: The samples of `Problem.train`.
     in_memory: Split
+    #: The settings that training has settled, by their dotted keys.
+    settled: dict[str, Any]
 
 
 class _RunDataModule(KernwerkDataModule):
@@ -151,6 +154,7 @@ def make_module(
     problem = Problem(model, loss, in_memory, run.seed, run.ranks, steps_per_epoch)
     module = SolverModule(problem, solver, data, plan, metrics, target_scaler)
     module.metadata, module.sync_batchnorm = metadata, options.sync_batchnorm
+    module.grouping = Grouping.of(given)
     module.start(resume_from)
     return module
 
@@ -194,7 +198,12 @@ def take_best_weights(model: Model, module: SolverModule, best: BestModel, steps
     weights = best.best["model"] if best.best else module.gathered_weights
     if weights:
         restore(model, weights)
-    return TrainingResult(model, solver_metrics, module.history, module.problem.train)
+    settled = {
+        "solver.monitor": best.monitor,
+        "solver.mode": best.mode,
+        "trainer.accelerator": device_of(model).type,
+    }
+    return TrainingResult(model, solver_metrics, module.history, module.problem.train, settled)
 
 
 def _builtin_callbacks(

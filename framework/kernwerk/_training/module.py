@@ -34,7 +34,7 @@ from kernwerk._registry.metrics import Metrics
 from kernwerk._training.options import TrainingPlan, apply_limit
 from kernwerk.lightning import KernwerkDataModule, KernwerkModule
 from kernwerk.lightning._data import whole_epoch
-from kernwerk.lightning._module import fsdp_root, prediction_errors, with_full_params
+from kernwerk.lightning._module import TargetKind, fsdp_root, prediction_errors, with_full_params
 from kernwerk.utils import permutation
 
 # The subsample for fitting the loss, the offset and the training error. It is enough for a mean.
@@ -166,6 +166,7 @@ class SolverModule(KernwerkModule):
         train = self.problem.train
         is_whole = train.weights is not None or (train.blocks is not None and self.solver.batch_size is None)
         samples = train if is_whole else Split(*batch)
+        self._recorded.clear()
         if self.automatic_optimization:
             step = self._differentiable_step(samples)
         else:
@@ -209,7 +210,7 @@ class SolverModule(KernwerkModule):
         self._validation = None
 
     def on_train_epoch_end(self) -> None:
-        self.record_epoch({"objective": self._mean_objective()} if self._objectives else {})
+        self.record_epoch(self._epoch_means())
 
     def record_epoch(self, objective: dict[str, float]) -> None:
         values = objective | self._solver_metrics
@@ -233,9 +234,10 @@ class SolverModule(KernwerkModule):
         if self.trainer.sanity_checking:
             self._validation = None
         else:
-            self.add_to_history(metrics)
+            # A checkpoint holds the history, and must not name the groups.
+            self.add_to_history({name: value for name, value in metrics.items() if "/" not in name})
         if self.is_observed:
-            self.log_dict(metrics, prog_bar=True, sync_dist=True)
+            self._log_metrics(metrics, in_bar=True)
 
     def add_to_history(self, values: dict[str, float]) -> None:
         if not self.history or self.history[-1]["epoch"] != self.epochs_done:
@@ -274,8 +276,8 @@ class SolverModule(KernwerkModule):
             raise self._divergence_error()
         if self.loss.offset_free:  # Every rank has all outputs.
             self._fit_offset([(outputs.double(), samples.targets)], SINGLE_PROCESS)
-        shifted, classification = self._with_offset(outputs), self.model.shape.classification
-        errors = prediction_errors(shifted, samples.targets, samples.groups, self.loss, classification)
+        shifted, kind = self._with_offset(outputs), self._kind_of_target(outputs, samples.targets)
+        errors = prediction_errors(shifted, samples.targets, samples.groups, self.loss, kind)
         return SubsampleMetrics(*errors, outputs.double().mean(0).cpu())
 
     def _subsample_outputs(self) -> tuple[Tensor, Split]:
@@ -300,8 +302,12 @@ class SolverModule(KernwerkModule):
             return functional.mse_loss(*align(outputs, samples.targets))
         return super()._held_out_loss(outputs, samples)
 
-    def _is_classification(self, outputs: Tensor, targets: Tensor) -> bool:
-        return self.model.shape.classification
+    def _logs_groups(self) -> bool:
+        return self.is_observed
+
+    def _kind_of_target(self, outputs: Tensor, targets: Tensor) -> TargetKind:
+        shape = self.model.shape
+        return "classes" if shape.classification else "labels" if shape.multilabel else "numbers"
 
     def _to_original_units(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if self.model.shape.classification:
@@ -331,6 +337,7 @@ class SolverModule(KernwerkModule):
             "steps": self.global_step,
             "position": self.position,
             "objectives": [objective.cpu() for objective in self._objectives],
+            "terms": {name: [value.cpu() for value in values] for name, values in self._terms.items()},
             "solver": self.solver.state_dict(),
             "solved": self.solved,
             "history": self.history,
@@ -347,6 +354,7 @@ class SolverModule(KernwerkModule):
         self.position = (epoch, done) if done < self.plan.batches else (epoch + 1, 0)
         self.solved, self.history = state["solved"], deepcopy(state["history"])
         self._objectives = list(state["objectives"])
+        self._terms.update(state.get("terms", {}))
 
     def _divergence_error(self) -> KernwerkError:
         advice = "Lower solver.lr." if self.automatic_optimization else "Check the data for extreme values."

@@ -91,6 +91,8 @@ def prepare(
     data: Data, loss: Loss, solver: Solver, dtype: torch.dtype, seed: int, ranks: Ranks
 ) -> PreparedData:
     """Check the data, hold out validation samples, and fit the scalers to the rest."""
+    if loss.needs_labels and not data.shape.classification:
+        data = replace(data, shape=replace(data.shape, multilabel=True))
     _check_needs(data, loss, solver)
     for name, split in data._splits.items():
         _check_split(name, split, data.shape, ranks)
@@ -110,7 +112,7 @@ def prepare(
     if not data.normalised:
         weighted = None if weights is None else Moments.measure(train.load().inputs, weights)
         inputs = InputStatistics.measure(train, ranks).scaler(weighted)
-    if not data.shape.classification:
+    if not data.shape.has_probabilities:
         targets = _fit_target_scaler(train.targets, weights, solver)
     splits = replace(data, train=train, validation=validation)._splits
     return _sync_across_ranks(PreparedData(given, splits, inputs, targets, dtype, dependence), ranks)
@@ -118,6 +120,10 @@ def prepare(
 
 def _check_needs(data: Data, loss: Loss, solver: Solver) -> None:
     """Check that the data has what the loss and the solver need, and no weights that would be ignored."""
+    if loss.needs_classes and data.shape.multilabel:
+        raise KernwerkError(
+            "This loss needs one class a row. For labels, use loss=binary_cross_entropy or loss=hsic."
+        )
     if loss.needs_classes and not data.shape.classification:
         raise KernwerkError(
             "This loss needs classes, but the target is numeric. Use loss=mse or loss=hsic; "
@@ -151,6 +157,11 @@ def _check_split(name: str, split: Samples, shape: Shape, ranks: Ranks) -> None:
         or resident.targets.isinf().any()
     ):
         raise KernwerkError(f"The {name} rows hold NaN or infinity. Fill those values or remove the rows.")
+    if shape.multilabel and len(odd := resident.targets[(resident.targets < 0) | (resident.targets > 1)]):
+        raise KernwerkError(
+            f"Labels must be 0 or 1, or a share between, but the {name} targets hold {odd[0]:g}. For "
+            "numbers, use a loss such as mse or hsic, without data.task=multilabel."
+        )
     if resident.groups is not None and not resident.groups.isfinite().all():
         raise KernwerkError(f"Some groups of the {name} rows are missing or infinite. Give each row one.")
 
@@ -164,18 +175,20 @@ def _check_some_targets(split: Samples, shape: Shape) -> None:
 
 
 def _number_attributes(data: Data, solver: Solver) -> Data:
-    """Number the combinations of (n, k) sensitive attributes. Those of test rows alone share a last one."""
+    """Number the combinations of (n, k) sensitive attributes. Those of test rows alone come last."""
     if data.train.groups is None or data.train.groups.ndim == 1:
         return data
-    seen = [split.groups for split in (data.train, data.validation) if split is not None]
-    table = torch.cat([each.double() for each in seen if each is not None]).unique(dim=0)
-    numbers = {tuple(row): number for number, row in enumerate(table.tolist())}
+    found = [
+        split.groups.double().unique(dim=0) for split in data._splits.values() if split.groups is not None
+    ]
+    numbers = {row: number for number, row in enumerate(dict.fromkeys(map(tuple, torch.cat(found).tolist())))}
+    table = torch.tensor([*numbers], dtype=torch.float64)
 
     def renumber(batch: Split) -> Split:
         if batch.groups is None or solver.holds_out_groups:
             return replace(batch, groups=None)
-        found = [numbers.get(tuple(row), len(numbers)) for row in batch.groups.tolist()]
-        return replace(batch, groups=torch.tensor(found, device=batch.groups.device))
+        places = [numbers[tuple(row)] for row in batch.groups.tolist()]
+        return replace(batch, groups=torch.tensor(places, device=batch.groups.device))
 
     continuous = data.continuous_groups
     if not isinstance(continuous, tuple):
@@ -192,16 +205,22 @@ def _number_float_groups(data: Data) -> Data:
     is_continuous = Data.is_continuous(data.train.groups) or data.continuous_groups
     if data.validation is not None and data.validation.groups is not None:  # Test rows must have no part.
         values = torch.cat([values, data.validation.groups.double()]).unique()
-    number = partial(_number_groups, values)
+    number = partial(_number_groups, values, bool(is_continuous))
     splits: dict[str, Any] = {name: split._relabel(number) for name, split in data._splits.items()}
-    return replace(data, **splits, continuous_groups=is_continuous)
+    labels = {
+        next(iter(data.group_labels or ["group"])): [f"{value:g}" for value in values.tolist()] + ["new"]
+    }
+    return replace(data, **splits, continuous_groups=is_continuous, group_labels=labels)
 
 
-def _number_groups(values: torch.Tensor, batch: Split) -> Split:
+def _number_groups(values: torch.Tensor, is_continuous: bool, batch: Split) -> Split:
     if batch.groups is None:
         return batch
-    places = torch.searchsorted(values.to(batch.groups.device), batch.groups.double().contiguous())
-    return replace(batch, groups=places)
+    values, groups = values.to(batch.groups.device), batch.groups.double().contiguous()
+    places = torch.searchsorted(values, groups)
+    return replace(
+        batch, groups=places if is_continuous else places.where(torch.isin(groups, values), len(values))
+    )
 
 
 def latest_rows(data: Data) -> Split | None:
@@ -229,7 +248,7 @@ def _add_latest_rows(data: Data) -> Data:
 def _clip_typos(data: Data) -> Data:
     """Replace the mistyped training targets of a table in memory. Test rows stay as they are."""
     train = data.train
-    if data.shape.classification or not isinstance(train, Split) or train.inputs.ndim != 2:
+    if data.shape.has_probabilities or not isinstance(train, Split) or train.inputs.ndim != 2:
         return data
     names = [*map(str, data.shape.outputs)]
     return replace(data, train=replace(train, targets=clip_mistyped(train.inputs, train.targets, names)))

@@ -61,6 +61,8 @@ class Fitted(NamedTuple):
     tests: dict[str, Callable[[], Test | None]]
     #: The model's outputs for training samples that are read on demand, to spare another pass over them.
     train_outputs: Tensor | None
+    #: As in `TrainingResult`.
+    settled: dict[str, Any]
 
 
 class Extras(IntEnum):

@@ -15,9 +15,10 @@ from kernwerk._prediction.predictor import Predictor, pipeline_of
 from kernwerk._training.evaluation import LEVEL, TEST_SPLITS, Baseline, Evaluated, Evaluation, Measured
 from kernwerk._training.preparation import PreparedData, latest_rows
 from kernwerk._training.refitting import Fitted
-from kernwerk.report import Bars, Block, Lines, Note, Parity, Table, format_number
+from kernwerk.report import Bars, Block, HeatMap, Lines, Note, Parity, Table, format_number
 from kernwerk.utils import permutation, warn
 
+_CLASSES, _LABELS = ("accuracy", "auc", "log_loss"), ("accuracy", "f1", "auc", "log_loss", "exact_match")
 _REGRESSION = ("mse", "bias", "residual_variance", "mae", "relative_rmse")
 # More would scroll out of a terminal.
 _MAX_PRINTED_OUTPUTS = 30
@@ -26,7 +27,7 @@ _DRIFTING = 5
 # A majority-class predictor's accuracy may differ from the class's proportion by rounding.
 _ACCURACY_ATOL = 1e-12
 # These limits keep the plot legible, and the page small.
-_MAX_PANELS, _MAX_POINTS, _MAX_POINTS_PER_SERIES = 12, 3000, 500
+_MAX_PANELS, _MAX_POINTS, _MAX_POINTS_PER_SERIES, _MAX_CLASSES = 12, 3000, 500, 20
 # A point of the reliability plot has this many rows or more, so that it is neither noise nor a single row.
 _MAX_BINS, _MIN_BIN_ROWS = 10, 10
 _CALIBRATED_ON = {
@@ -58,6 +59,7 @@ def make_result(
         *(Note(note, has_rows=True) for note in data.given.notes),  # The reader quotes odd cells.
         *first,
         *_source_against_target(measured, data.shape, baseline),
+        *_group_table(measured, data.shape),
         *_learning_curves(fitted.content["training"]["history"], data.shape),
         *solver.report(),
         *predictor.model.report(),
@@ -71,8 +73,10 @@ def make_result(
 
 def _flatten_metrics(splits: Mapping[str, Measured], shape: Shape) -> dict[str, float]:
     """The content of metrics.json. Of each output, and of the baseline, it has only the main metric."""
-    main = "accuracy" if shape.classification else "mse"
-    omitted = {f"{name}/{output}" for name in ("mae", "relative_rmse") for output in shape.outputs}
+    main = "accuracy" if shape.has_probabilities else "mse"
+    omitted = {
+        f"{name}/{output}" for name in ("mae", "relative_rmse", "log_loss") for output in shape.outputs
+    }
 
     def entries(split: Measured, keys: list[str], prefix: str) -> Iterator[tuple[str, float]]:
         for key in keys:
@@ -87,6 +91,11 @@ def _flatten_metrics(splits: Mapping[str, Measured], shape: Shape) -> dict[str, 
         if split.baseline is not None:
             keys = [key for key in split.baseline.values if key.partition("/")[0] == main]
             metrics.update(entries(split.baseline, keys, f"{name}/baseline_"))
+        for attribute, groups in split.groups.items():
+            values = {label: each.values[main] for label, each in groups.items() if main in each.values}
+            metrics |= {f"{name}/{main}/{attribute}={label}": value for label, value in values.items()}
+            if values:
+                metrics[f"{name}/{main}_gap/{attribute}"] = max(values.values()) - min(values.values())
         metrics[f"{name}/rows"] = split.rows
     if "source" not in splits:
         metrics |= {
@@ -100,6 +109,8 @@ def _warn_if_poor(metrics: dict[str, float], data: PreparedData) -> None:
     if data.shape.classification:
         labels = data.splits["train"].targets
         poor = metrics["train/accuracy"] <= labels.bincount().max().item() / len(labels) + _ACCURACY_ATOL
+    elif data.shape.multilabel:
+        poor = metrics.get("train/auc", 1) <= 0.5
     else:
         poor = metrics.get("train/relative_rmse", 0) >= 1
     if poor:
@@ -116,10 +127,11 @@ def _labels(splits: Mapping[str, Measured]) -> dict[str, str]:
 
 def _results_table(evaluation: Evaluation, shape: Shape) -> Table:
     """A row for each split. Below a test split come its standard errors, and the baseline."""
-    if not shape.classification and shape.n_outputs > 1:
+    if not shape.has_probabilities and shape.n_outputs > 1:
         return _results_by_output(evaluation, shape)
     splits, baseline, user_metrics = evaluation.measured, evaluation.baseline, evaluation.user_metrics
-    keys = list(dict.fromkeys([*(["accuracy"] if shape.classification else _REGRESSION), *user_metrics]))
+    built_in = _CLASSES if shape.classification else _LABELS if shape.multilabel else _REGRESSION
+    keys = list(dict.fromkeys([*built_in, *user_metrics]))
     rows: list[_Cells] = []
     for name, label in _labels(splits).items():
         split = splits[name]
@@ -157,13 +169,39 @@ def _results_by_output(evaluation: Evaluation, shape: Shape) -> Table:
     return Table("Results", [columns[i] for i in used], [[row[i] for i in used] for row in padded])
 
 
+def _group_table(splits: Mapping[str, Measured], shape: Shape) -> list[Block]:
+    main, rows = "accuracy" if shape.has_probabilities else "mse", list[_Cells]()
+    for name in (name for name in ("validation", *TEST_SPLITS) if name in splits):
+        for attribute, groups in splits[name].groups.items():
+            known = {label: each for label, each in groups.items() if main in each.values}
+            for label, each in known.items():
+                rows.append(
+                    [
+                        name,
+                        attribute,
+                        label,
+                        each.rows,
+                        each.values[main],
+                        _round_error(each.errors.get(main)),
+                    ]
+                )
+            values = [each.values[main] for each in known.values()]
+            rows.append([name, attribute, "gap", None, max(values) - min(values) if values else None, None])
+    note = "A gap is the highest value less the lowest. Chance alone opens one of a few standard errors."
+    return (
+        [Table("Each group", ["split", "attribute", "group", "rows", main, "±"], rows), Note(note)]
+        if rows
+        else []
+    )
+
+
 def _round_error(error: float | None) -> float | None:
     """A standard error is itself known to two digits at best."""
     return None if error is None else float(f"{error:.2g}")
 
 
 def _main_metric(shape: Shape) -> str:
-    if shape.classification:
+    if shape.has_probabilities:
         return "accuracy"
     return "mse" if shape.n_outputs == 1 else "relative_rmse"
 
@@ -221,7 +259,7 @@ def _expected_error(splits: Mapping[str, Measured], shape: Shape) -> tuple[dict[
     values = [splits[name].values.get(main) for name in ("source", "folds") if name in splits]
     if len(values) < 2 or values[0] is None or values[1] is None:
         return {}, []
-    if not shape.classification and values[0] > _DRIFTING * values[1]:
+    if not shape.has_probabilities and values[0] > _DRIFTING * values[1]:
         return {}, [
             "The latest rows are far harder than earlier ones, so expect at least the error of 'source'."
         ]
@@ -242,9 +280,16 @@ def _learning_curves(history: Sequence[Mapping[str, float]], shape: Shape) -> li
     blocks: list[Block] = [
         Lines("Learning curve: objective", "epoch", "objective", {"train": curve("objective")}, log_y=True)
     ]
+    terms = {key.partition("/")[2]: curve(key) for key in sorted(logged) if key.startswith("objective/")}
+    if terms:
+        blocks.append(
+            Lines(
+                "Learning curve: the terms of the loss", "epoch", "term, before its weight", terms, log_y=True
+            )
+        )
     errors = {name: curve(f"{name}_error") for name in ("train", "validation") if f"{name}_error" in logged}
     if errors:
-        unit = "error rate" if shape.classification else "squared error (standardised)"
+        unit = "error rate" if shape.has_probabilities else "squared error (standardised)"
         blocks.append(Lines("Learning curve: prediction error", "epoch", unit, errors))
     return blocks
 
@@ -253,9 +298,12 @@ def _output_blocks(predictor: Predictor, evaluation: Evaluation) -> tuple[list[B
     """The blocks for the top of the page, and those for its end, where a long table is not in the way."""
     splits = evaluation.splits
     tests = {name: splits[name] for name in TEST_SPLITS if name in splits}
-    if predictor.shape.classification:
-        return _reliability(tests), []
+    held_out = tests or {name: splits[name] for name in ("validation",) if name in splits}
     names = [str(name) for name in predictor.shape.outputs]
+    if predictor.shape.classification:
+        return [*_confusion(names, held_out), *_reliability(held_out, multilabel=False)], []
+    if predictor.shape.multilabel:
+        return _reliability(held_out, multilabel=True), _label_table(names, evaluation, [*held_out])
     plots = [*_scatter_plots(names, splits), *_coverage(tests)]
     table: list[Block] = [_output_table(names, evaluation), _output_note(predictor, splits)]
     return ([*table, *plots], []) if len(names) <= _MAX_PANELS else (plots, table)
@@ -321,24 +369,54 @@ def _coverage(tests: Mapping[str, Evaluated]) -> list[Block]:
     )
 
 
-def _reliability(tests: Mapping[str, Evaluated]) -> list[Block]:
-    """The accuracy in equal bins of the predicted class's probability."""
+def _confusion(names: list[str], tests: Mapping[str, Evaluated]) -> list[Block]:
+    """Of many classes, it shows those with the most mistakes."""
+    blocks: list[Block] = []
+    for name, split in tests.items():
+        cells = split.targets * len(names) + split.scores.argmax(1)
+        counts = cells.bincount(minlength=len(names) ** 2).view(len(names), -1)
+        mistakes = counts.sum(0) + counts.sum(1) - 2 * counts.diagonal()
+        shown = mistakes.argsort(descending=True, stable=True)[:_MAX_CLASSES].sort().values
+        which = f", for the {len(shown)} classes with the most mistakes" if len(shown) < len(names) else ""
+        labels, values = [names[k] for k in shown], counts[shown][:, shown].tolist()
+        title = f"Confusion matrix of the {name} rows{which}"
+        blocks.append(HeatMap(title, labels, labels, values, "true class", "predicted class"))
+    return blocks
+
+
+def _label_table(names: list[str], evaluation: Evaluation, splits: list[str]) -> list[Block]:
+    columns = [(split, key) for split in splits for key in ("accuracy", "f1", "auc")]
+    rows: list[_Cells] = [
+        [name, *(evaluation.measured[split].values.get(f"{key}/{name}") for split, key in columns)]
+        for name in names
+    ]
+    return (
+        [Table("Each label", ["label", *map(" ".join, columns)], rows)] if splits and len(names) > 1 else []
+    )
+
+
+def _reliability(tests: Mapping[str, Evaluated], multilabel: bool) -> list[Block]:
+    """The accuracy in equal bins of the predicted class's probability, or the like for all labels."""
     curves = {}
     for name, split in tests.items():
-        confidence, predicted = split.scores.softmax(1).max(1)
-        count = min(_MAX_BINS, len(predicted) // _MIN_BIN_ROWS)
+        if multilabel:
+            is_known = ~split.targets.isnan()
+            confidence, is_right = split.scores[is_known].sigmoid(), split.targets[is_known]
+        else:
+            confidence, predicted = split.scores.softmax(1).max(1)
+            is_right = (predicted == split.targets).double()
+        count = min(_MAX_BINS, len(confidence) // _MIN_BIN_ROWS)
         if count:
             # Ties are broken at random, since the rows may be in the order of their classes.
-            mixed = permutation(len(predicted))
+            mixed = permutation(len(confidence))
             bins = mixed[confidence[mixed].argsort(stable=True)].tensor_split(count)
-            is_right = (predicted == split.targets).double()
             curves[name] = (
                 [confidence[b].mean().item() for b in bins],
                 [is_right[b].mean().item() for b in bins],
             )
-    return _against_ideal(
-        "Calibration of the probabilities", "probability of the predicted class", "accuracy", curves
-    )
+    axes = ("probability of the predicted class", "accuracy")
+    axes = ("probability of a label", "share of rows that have it") if multilabel else axes
+    return _against_ideal("Calibration of the probabilities", *axes, curves)
 
 
 def _against_ideal(

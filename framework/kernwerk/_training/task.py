@@ -17,6 +17,7 @@ from kernwerk._registry.metrics import build_metrics
 from kernwerk._registry.objects import forward_of
 from kernwerk._storage.folder import CHECKPOINT
 from kernwerk._storage.upgrade import FORMAT_3
+from kernwerk._training.chosen import with_chosen
 from kernwerk._training.evaluation import evaluate
 from kernwerk._training.fitting import Components, fit_prepared
 from kernwerk._training.options import TrainerOptions, check_compatible
@@ -79,7 +80,10 @@ class Train(Task):
             evaluation = evaluate(fitted, data, parts.metrics, run)
             names = {kind: name_of(run.config[kind]) for kind in ("model", "data", "loss")}
             title = "{model} on {data}, trained with {loss}".format(**names)
-            return make_result(title, fitted, data, evaluation, parts.solver)
+            result = make_result(title, fitted, data, evaluation, parts.solver)
+            return with_chosen(
+                result, run, fitted, data, {"data": dataset, "loss": parts.loss, "solver": parts.solver}
+            )
 
     def _components_for(self, run: Run) -> tuple[Dataset, Components, bool]:
         """A resumed run keeps the defaults that it began with. The flag says if that was before format 4."""

@@ -5,9 +5,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
-from itertools import islice, starmap
-from typing import Any, Literal, TypeVar
+from functools import cache, partial
+from itertools import chain, count, islice, starmap
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
@@ -17,6 +17,7 @@ from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from kernwerk._data.batches import ONE_TENSOR, BatchLayout, Forward
+from kernwerk._data.groups import Grouping
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Inputs, Split, concatenate
@@ -32,6 +33,7 @@ from kernwerk._interfaces.model import (
     tap_features,
     untap_features,
 )
+from kernwerk._registry.discovery import components
 from kernwerk._registry.metrics import Metrics, build_metrics, compute_metrics
 from kernwerk._registry.objects import adapt_object
 from kernwerk.lightning._data import KernwerkDataModule, ranks_of, whole_epoch
@@ -45,6 +47,7 @@ _SUBSAMPLE_SIZE, _SUBSAMPLE_BYTES = 2048, 2**25
 _MIN_GROUP_ROWS = 10
 
 T = TypeVar("T")
+TargetKind = Literal["classes", "labels", "numbers"]
 
 
 class KernwerkModule(BaseModule):
@@ -109,6 +112,12 @@ class KernwerkModule(BaseModule):
         self.register_buffer("offset", torch.empty(0))
         self._ranks, self._has_trained = Ranks(), False
         self._objectives: list[Tensor] = []
+        #: What the loss has recorded since it was last asked, and each term's values in this epoch.
+        self._recorded: list[tuple[Loss | str, Tensor]] = []
+        self._terms: dict[str, list[Tensor]] = defaultdict(list)
+        self.grouping = Grouping(
+            {k: () for k in self._layout.sensitive or self._layout.group if isinstance(k, str)}
+        )
         self._recent: deque[Split] = deque()
         #: By the index of the validation or test loader.
         self._predictions: dict[int, _Predictions] = defaultdict(_Predictions)
@@ -122,6 +131,7 @@ class KernwerkModule(BaseModule):
     def setup(self, stage: str) -> None:
         self._ranks = ranks_of(self.trainer)
         self.loss.divide_among(self._ranks)
+        tell_losses(self.loss, terms=self._recorded)
         if reads_features(self.loss):
             tap_features(self.model)
         if stage == "fit":
@@ -132,6 +142,7 @@ class KernwerkModule(BaseModule):
 
     def teardown(self, stage: str) -> None:
         untap_features(self.model)
+        tell_losses(self.loss, terms=None)
         self._ranks = Ranks()
         self.loss.divide_among(self._ranks)
 
@@ -158,6 +169,7 @@ class KernwerkModule(BaseModule):
             outputs, samples = self._predict(samples)
             if not self._loss_is_fitted():
                 fit_loss(self.loss, outputs.detach(), samples._map_tensors(Tensor.detach))
+                self._recorded.clear()
             objective = loss_on(self.loss, outputs, samples)
         else:  # A mean over samples needs no gathering, only a weight for unequal shards.
             weight = len(samples) / self._ranks.sum(torch.tensor(float(len(samples)), device=self.device))
@@ -170,7 +182,7 @@ class KernwerkModule(BaseModule):
         if self._offset_step != self.global_step:
             self._update_offset()
         if self._objectives:
-            self.log("objective", self._mean_objective(), sync_dist=True)
+            self.log_dict(self._epoch_means(), sync_dist=True)
 
     def on_train_end(self) -> None:
         batches = self.trainer.num_training_batches
@@ -188,7 +200,12 @@ class KernwerkModule(BaseModule):
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         outputs, samples = self._predict(self._to_split(batch))
         outputs = self._with_offset(outputs)
-        self._predictions[dataloader_idx].add(outputs, samples, self._held_out_loss(outputs, samples))
+        self._recorded.clear()
+        loss = self._held_out_loss(outputs, samples)
+        terms = {f"loss/{name}": value for name, value in self._take_terms().items()}
+        self._predictions[dataloader_idx].add(
+            outputs, samples, {} if loss is None else {"loss": loss} | terms
+        )
 
     def on_validation_epoch_end(self) -> None:
         self._log_held_out("validation")
@@ -302,16 +319,34 @@ class KernwerkModule(BaseModule):
 
     def _record(self, objective: Tensor) -> None:
         self._objectives.append(objective.detach())
+        for name, value in self._take_terms().items():
+            self._terms[name].append(value)
         # Logging costs as much as a small model's step, so it is done only where a logger will get it.
         every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         if every and (self.global_step + 1) % every == 0:
             self.log("objective_step", objective, prog_bar=True)
 
-    def _mean_objective(self) -> float:
-        """The mean of the objectives recorded since the last call."""
-        objectives, self._objectives = self._objectives, []
-        stacked = torch.stack([objective.to(self.device) for objective in objectives])
-        return stacked.cpu().double().mean().item()
+    def _take_terms(self) -> dict[str, Tensor]:
+        """The terms that the loss has recorded, by name. A name that comes again gets a number."""
+        terms: dict[str, Tensor] = {}
+        for term, value in self._recorded:
+            name = term if isinstance(term, str) else _name_of_loss(cast(Any, type(term)))
+            terms[
+                next(each for each in chain([name], (f"{name}_{k}" for k in count(2))) if each not in terms)
+            ] = value
+        self._recorded.clear()
+        return terms
+
+    def _epoch_means(self) -> dict[str, float]:
+        """The means of the objective and its terms since the last call, by their logged names."""
+        steps = {"objective": self._objectives} | {f"objective/{k}": each for k, each in self._terms.items()}
+        self._objectives, self._terms = [], defaultdict(list)
+        stacked = {
+            name: torch.stack([value.to(self.device) for value in each])
+            for name, each in steps.items()
+            if each
+        }
+        return {name: values.cpu().double().mean().item() for name, values in stacked.items()}
 
     def _held_out_loss(self, outputs: Tensor, samples: Split) -> Tensor | None:
         if len(samples) < self.loss.min_batch_size:
@@ -327,21 +362,42 @@ class KernwerkModule(BaseModule):
             metrics, _ = self._measure(predictions, stage)
             suffix = f"/dataloader_idx_{index}" if len(self._predictions) > 1 else ""
             named = {name + suffix: value for name, value in metrics.items()}
-            self.log_dict(named, prog_bar=stage == "validation", sync_dist=True, add_dataloader_idx=False)
+            self._log_metrics(named, stage == "validation")
+
+    def _log_metrics(self, metrics: dict[str, float], in_bar: bool) -> None:
+        """The progress bar has no room for each term and each group."""
+        for name, value in metrics.items():
+            is_shown = in_bar and "/" not in name.partition("/dataloader_idx_")[0]
+            self.log(name, value, prog_bar=is_shown, sync_dist=True, add_dataloader_idx=False)
 
     def _measure(self, predictions: "_Predictions", stage: str) -> tuple[dict[str, float], float]:
         """The metrics of a validation or test pass by their logged names, and its squared error."""
         outputs, targets, groups = predictions.concatenate()
-        classification = self._is_classification(outputs, targets)
-        error, squared_error = prediction_errors(outputs, targets, groups, self.loss, classification)
-        found = {"loss": predictions.loss(), "error": error}
-        if self.metrics:
+        kind = self._kind_of_target(outputs, targets)
+        error, squared_error = prediction_errors(outputs, targets, groups, self.loss, kind)
+        found = predictions.losses() | {"error": error}
+        for attribute, masks in self.grouping.members(groups) if self._logs_groups() else ():
+            errors = errors_of_rows(outputs, targets, self.loss, kind)[0]
+            means = {
+                f"error/{attribute}={label}": errors[mask].nanmean().item() for label, mask in masks.items()
+            }
+            found |= means | {f"error_gap/{attribute}": max(means.values()) - min(means.values())}
+        if self.metrics and kind == "labels":
+            is_known = ~targets.isnan().reshape(len(targets), -1).any(1)
+            chances, labels = _chances(outputs[is_known], self.loss), (targets[is_known] > 0.5).long()
+            found |= compute_metrics(self.metrics, chances, labels)
+        elif self.metrics:
             found |= compute_metrics(self.metrics, *self._to_original_units(outputs, targets))
-        metrics = {f"{stage}_{name}": value for name, value in found.items() if value is not None}
+        metrics = {f"{stage}_{name}": value for name, value in found.items()}
         return metrics, squared_error
 
-    def _is_classification(self, outputs: Tensor, targets: Tensor) -> bool:
-        return not targets.is_floating_point() and outputs[0].numel() > targets[0].numel()
+    def _logs_groups(self) -> bool:
+        return True
+
+    def _kind_of_target(self, outputs: Tensor, targets: Tensor) -> TargetKind:
+        if not targets.is_floating_point() and outputs[0].numel() > targets[0].numel():
+            return "classes"
+        return "labels" if self.loss.needs_labels or self._layout.task == "multilabel" else "numbers"
 
     def _to_original_units(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """What the user's metrics get. Only a run has standardised the targets."""
@@ -381,6 +437,11 @@ class KernwerkModule(BaseModule):
         self.offset = total[:-1] / total[-1]
 
 
+@cache
+def _name_of_loss(kind: type) -> str:
+    return next((name for name, entry in components("loss").items() if entry.cls is kind), kind.__name__)
+
+
 def _batches_in_subsample(batch: Split) -> int:
     return max(1, min(_SUBSAMPLE_SIZE // max(len(batch), 1), _SUBSAMPLE_BYTES // max(batch.inputs.nbytes, 1)))
 
@@ -390,34 +451,34 @@ class _Predictions:
 
     def __init__(self) -> None:
         self._parts: list[tuple[Tensor, Tensor, Tensor | None]] = []
-        self._losses: list[tuple[Tensor, int]] = []
+        self._losses: dict[str, list[tuple[Tensor, int]]] = defaultdict(list)
 
-    def add(self, outputs: Tensor, batch: Split, loss: Tensor | None) -> None:
+    def add(self, outputs: Tensor, batch: Split, losses: dict[str, Tensor]) -> None:
         self._parts.append((outputs, batch.targets, batch.groups))
-        if loss is not None:
-            self._losses.append((loss, len(batch)))
+        for name, value in losses.items():
+            self._losses[name].append((value, len(batch)))
 
     def concatenate(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """Outputs, targets and groups."""
         outputs, targets, groups = zip(*self._parts, strict=True)
         return torch.cat(outputs), torch.cat(targets), None if groups[0] is None else torch.cat(groups)
 
-    def loss(self) -> float | None:
-        """The mean over the batches, weighted by their sizes."""
-        total = sum(count for _, count in self._losses)
-        return sum(float(value) * count for value, count in self._losses) / total if total else None
+    def losses(self) -> dict[str, float]:
+        """The means of the loss and its terms over the batches, weighted by their sizes."""
+        return {
+            name: sum(float(value) * rows for value, rows in batches) / sum(rows for _, rows in batches)
+            for name, batches in self._losses.items()
+        }
 
 
 def prediction_errors(
-    outputs: Tensor, targets: Tensor, groups: Tensor | None, loss: Loss, classification: bool
+    outputs: Tensor, targets: Tensor, groups: Tensor | None, loss: Loss, kind: TargetKind
 ) -> tuple[float, float]:
     """The prediction error (error rate or squared error), and the squared error.
 
     The latter keeps improving while an error rate on few samples stays flat. If the loss uses groups, both
     are those of the worst group, so that early stopping does not work against the loss.
     """
-    # On the CPU, since Apple's GPUs have no float64.
-    outputs, targets = align(outputs.cpu(), targets.cpu())
     groups = groups.cpu() if groups is not None and loss.needs_groups else None
     is_continuous = groups is not None and (
         any(as_list(loss.continuous_groups)) or groups.is_floating_point()
@@ -433,9 +494,26 @@ def prediction_errors(
             return errors.nanmean().item()
         return max(errors[groups == group].nanmean().item() for group in groups.unique())
 
+    errors, squares = errors_of_rows(outputs, targets, loss, kind)
+    return mean(errors), mean(squares)
+
+
+def errors_of_rows(outputs: Tensor, targets: Tensor, loss: Loss, kind: TargetKind) -> tuple[Tensor, Tensor]:
+    """The prediction errors and the squared errors, (n, ...), on the CPU since Apple's GPUs lack float64."""
+    outputs, targets = align(outputs.cpu(), targets.cpu())
     # Logits do not approach the targets, but their probabilities do.
-    squared = mean(((outputs.softmax(1) if loss.needs_classes else outputs) - targets).double().square())
-    return mean((outputs.argmax(1) != targets.argmax(1)).double()) if classification else squared, squared
+    scores = outputs.softmax(1) if loss.needs_classes else outputs.sigmoid() if loss.needs_labels else outputs
+    squares = (scores - targets).double().square()
+    if kind == "labels":
+        return (
+            (scores > 0.5) != (targets > 0.5)
+        ).double() + 0 * squares, squares  # A missing label stays NaN.
+    return (outputs.argmax(1) != targets.argmax(1)).double() if kind == "classes" else squares, squares
+
+
+def _chances(outputs: Tensor, loss: Loss) -> Tensor:
+    """Each label's probability. torchmetrics would take any score outside 0 to 1 for a logit."""
+    return outputs.sigmoid() if loss.needs_labels else outputs.clamp(0, 1)
 
 
 def _check_modes(trainer: Trainer, metrics: Metrics) -> None:

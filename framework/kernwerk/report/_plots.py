@@ -187,7 +187,8 @@ def _draw_heat_map(figure: Figure, axes: Axes, block: HeatMap) -> None:
         for row, column in np.argwhere(~np.isnan(values)):
             value = values[row, column]
             shade = "white" if abs(value) > 0.6 * limit else "black"
-            axes.text(column, row, f"{value:.3g}", ha="center", va="center", color=shade, fontsize=8)
+            text = f"{value:.0f}" if value % 1 == 0 and abs(value) < 1e6 else f"{value:.3g}"
+            axes.text(column, row, text, ha="center", va="center", color=shade, fontsize=8)
     if block.marked:
         square = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * (0.46 if len(values) < _MAX_LABELS else 0.7)
         frames = np.array(block.marked)[:, None, ::-1] + square

@@ -221,10 +221,16 @@ class _LossCase:
         return loss_on(self.loss, prediction[chosen], self.batch[chosen])
 
 
+def _needs_zeros_and_ones(loss: Loss) -> bool:
+    return loss.needs_classes or loss.needs_labels
+
+
 def _loss_cases(subject: Subject, dtype: torch.dtype = torch.float64) -> Iterator[_LossCase]:
     """The fitted loss on each kind of data that it does not refuse."""
     errors = []
-    shapes = {n: s for n, s in SHAPES.items() if s.classification or not subject.make().needs_classes}
+    shapes = {
+        n: s for n, s in SHAPES.items() if s.classification or not _needs_zeros_and_ones(subject.make())
+    }
     for name, shape in shapes.items():
         loss = cast(subject.make(), dtype)
         batch = make_split(shape, dtype, max(64, 2 * loss.min_batch_size))

@@ -96,6 +96,8 @@ class TargetColumns:
         names = ", ".join(map(repr, self.columns))
         if self.classes:
             return f"The task is classification: {names} has {len(self.outputs)} classes."
+        if task == "multilabel":
+            return f"The task is to predict the labels {names}."
         sentence = f"The task is regression on {names}."
         if self.may_be_labels and task == "auto":
             return f"{sentence} If its few values are labels, add data.task=classification."

@@ -62,7 +62,8 @@ class Table(Reading, Dataset):
         features: The input columns. By default, all but the targets, those in `drop`, row numbers, and a
             group that is not a date.
         drop: Columns to leave out.
-        task: "auto" is regression for a numeric target, and classification for any other.
+        task: "auto" is regression for a numeric target, and classification for any other. With
+            "multilabel", each target column is a label, as 0 and 1 or as false and true.
         holdout: The fraction of the rows that becomes the in-distribution test set.
         categorical: Numeric columns to treat as categories. Text columns always are.
         group: The column that gives each row's group, such as a site or a date.
@@ -78,7 +79,7 @@ class Table(Reading, Dataset):
     test_path: str | None = None
     features: str | Sequence[str] | None = None
     drop: str | Sequence[str] = ()
-    task: Literal["auto", "regression", "classification"] = "auto"
+    task: Literal["auto", "regression", "classification", "multilabel"] = "auto"
     holdout: float = 0.1
     categorical: str | Sequence[str] = ()
     group: str | None = None
@@ -125,6 +126,10 @@ class Table(Reading, Dataset):
                 f"Test rows come from the same {len(rows.group_labels):,} groups as training, so the figures "
                 "describe these groups only. compare holds each out in turn."
             )
+        if rows.groups is not None and data.cv == "rows":
+            data = rows.with_groups(data, train.inputs, None if source is None else source.inputs)
+        elif rows.groups is not None:
+            data = replace(data, group_labels={str(self.group): rows.group_labels})
         assert data.encoding is not None
         return replace(data, notes=[*rows.notes, *_log_each([*rows.describe(data.encoding), *notes])])
 
@@ -240,6 +245,7 @@ class Table(Reading, Dataset):
             target_columns=targets.columns,
             outputs=targets.outputs,
             classification=targets.classes,
+            multilabel=self.task == "multilabel",
             groups=groups,
             group_labels=labels,
             categorical=categorical,
@@ -281,6 +287,7 @@ class TableRows:
             or a higher number for a new group.
         continuous_groups: Whether `group_column` holds measurements, such as an age, and not labels.
             None means whole numbers that may be either.
+        multilabel: Whether each target column is a label.
     """
 
     frame: pd.DataFrame
@@ -302,6 +309,7 @@ class TableRows:
     fix_typos: bool = True
     test_groups: Tensor | None = None
     continuous_groups: bool | None = False
+    multilabel: bool = False
 
     def data(self, train: Tensor, source: Tensor | None = None, target: Tensor | None = None) -> Data:
         """Split and encode the rows. The encoding is fitted to the training rows alone.
@@ -329,13 +337,34 @@ class TableRows:
                 return None
             return Split(encoding.apply(self.frame.iloc[numbers.numpy()], warn), self.values[numbers])
 
-        shape = Shape((len(encoding.names),), self.outputs, self.classification, encoding.names)
+        shape = Shape(
+            (len(encoding.names),), self.outputs, self.classification, encoding.names, self.multilabel
+        )
         tests = split(source, warn=False), split(target, warn=True)
         # A task that holds out groups itself needs no search for other dependence.
         has_many = groups is not None and groups.max() >= Dependence.MANY_GROUPS - 1
         cv = self.cv if self.cv != "auto" else "groups" if has_many else "rows"
         data = Data(shape, own, *tests, encoding=encoding, target_columns=tuple(self.target_columns))
         return replace(data, cv=cv, fix_typos=self.fix_typos, continuous_groups=self.continuous_groups)
+
+    def with_groups(self, data: Data, train: Tensor, source: Tensor | None) -> Data:
+        """A result of `data` for these rows, with the groups' labels and with groups for its test rows."""
+        assert self.groups is not None
+        # Training has numbered only its own groups.
+        present = self.groups[train].unique().tolist()
+        order = [*present, *sorted({*range(len(self.group_labels))} - {*present})]
+        numbers, tests = torch.tensor(order).argsort(), dict[str, Any]()
+        if self.continuous_groups:  # Their numbers must keep rising with the values.
+            numbers = torch.searchsorted(torch.tensor(present), torch.arange(len(order)))
+        if isinstance(data.source, Split):
+            tests["source"] = replace(data.source, groups=numbers[self.groups[source]])
+        if isinstance(data.target, Split) and self.test_groups is not None and not self.continuous_groups:
+            known = numbers[self.test_groups.clamp_max(len(order) - 1)]
+            tests["target"] = replace(
+                data.target, groups=known.where(self.test_groups < len(order), self.test_groups)
+            )
+        labels = {self.group_column or "period": [self.group_labels[index] for index in order]}
+        return replace(data, **tests, group_labels=labels)
 
     def describe(self, encoding: Encoding) -> Iterator[str]:
         """Yield a sentence for each thing that the encoding of a result of `data` does to the columns."""

@@ -2,13 +2,21 @@
 
 from kernwerk import Loss, hookimpl
 from kernwerk_plugins.losses._domains import CORAL, IRM, MMD, DefaultLoss, VREx
-from kernwerk_plugins.losses._losses import AbsoluteError, CrossEntropy, GroupDRO, SquaredError, WeightedSum
+from kernwerk_plugins.losses._losses import (
+    AbsoluteError,
+    BinaryCrossEntropy,
+    CrossEntropy,
+    GroupDRO,
+    SquaredError,
+    WeightedSum,
+)
 
 __all__ = [
     "CORAL",
     "IRM",
     "MMD",
     "AbsoluteError",
+    "BinaryCrossEntropy",
     "CrossEntropy",
     "DefaultLoss",
     "GroupDRO",
@@ -24,6 +32,7 @@ def register_losses() -> dict[str, type[Loss]]:
         "mse": SquaredError,
         "mae": AbsoluteError,
         "cross_entropy": CrossEntropy,
+        "binary_cross_entropy": BinaryCrossEntropy,
         "sum": WeightedSum,
         "group_dro": GroupDRO,
         "coral": CORAL,

@@ -64,6 +64,7 @@ class _DomainLoss(Loss):
         if base.spans_batch or base.needs_groups or base.needs_features:
             raise KernwerkError("base must be a mean over rows, such as mse, mae or cross_entropy.")
         self.base, self.weight, self._idle_batches = base, weight, 0
+        self.needs_labels = base.needs_labels
 
     @property
     def needs_classes(self) -> bool:  # type: ignore[override]
@@ -82,7 +83,7 @@ class _DomainLoss(Loss):
                 f"{type(self).__name__} needs each row's domain as a whole number, in groups=. For a "
                 "continuous attribute, use loss=group_hsic."
             )
-        value = self.base(prediction, target, inputs)
+        value = self.record("base", self.base(prediction, target, inputs))
         if not self.weight:
             return value
         labels, sizes = groups.unique(return_counts=True)
@@ -93,7 +94,8 @@ class _DomainLoss(Loss):
             return self._combine(value, prediction.new_zeros(()))
         # A penalty is a small difference of large sums, of which half precision leaves nothing.
         with torch.autocast(prediction.device.type, enabled=False):
-            return self._combine(value, self._penalty(members, prediction, target, inputs, features))
+            penalty = self._penalty(members, prediction, target, inputs, features)
+            return self._combine(value, self.record("penalty", penalty))
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor, features: Tensor | None = None) -> None:
         self.base.fit(prediction, target, inputs)

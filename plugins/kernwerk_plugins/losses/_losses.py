@@ -69,6 +69,22 @@ class CrossEntropy(Loss):
         return _masked_mean(lambda prediction, target: -(prediction.log_softmax(2) * target).sum(2))
 
 
+class BinaryCrossEntropy(Loss):
+    """The mean cross-entropy of a logit for each label, where a sample may have any number of labels.
+
+    It has no parameters. Call it with (n, labels) logits, and targets of that shape from 0 to 1.
+    """
+
+    needs_labels = True
+
+    def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor | None = None) -> Tensor:
+        return functional.binary_cross_entropy_with_logits(*align(prediction, target))
+
+    @classmethod
+    def stack(cls, losses: Sequence[Self]) -> _Stacked:
+        return _masked_mean(lambda logits, target: (functional.softplus(logits) - logits * target).mean(2))
+
+
 def _masked_mean(of_rows: Callable[[Tensor, Tensor], Tensor]) -> _Stacked:
     def stacked(prediction: Tensor, target: Tensor, inputs: Tensor, groups: Tensor, mask: Tensor) -> Tensor:
         return (of_rows(prediction, target) * (mask / mask.sum(-1, keepdim=True).clamp_min(1))).sum(-1)
@@ -109,6 +125,7 @@ class WeightedSum(Loss):
         self.offset_free = all(loss.offset_free for loss in terms)
         self.min_batch_size = max(loss.min_batch_size for loss in terms)
         self.needs_classes = any(loss.needs_classes for loss in terms)
+        self.needs_labels = any(loss.needs_labels for loss in terms)
         self.needs_groups = any(loss.needs_groups for loss in terms)
         self.needs_features = any(loss.needs_features for loss in terms)
         self.monitored = next((loss.monitored for loss in terms if loss.monitored), None)
@@ -131,7 +148,10 @@ class WeightedSum(Loss):
         features: Tensor | None = None,
     ) -> Tensor:
         values = (
-            loss(prediction, target, inputs, **_extra_arguments(loss, groups=groups, features=features))
+            self.record(
+                loss,
+                loss(prediction, target, inputs, **_extra_arguments(loss, groups=groups, features=features)),
+            )
             for loss in self.losses
         )
         return cast(Tensor, sum(weight * value for weight, value in zip(self.weights, values, strict=True)))
@@ -199,6 +219,7 @@ class GroupDRO(Loss):
             raise KernwerkError("base must be a mean over rows, such as mse, mae or cross_entropy.")
         self.base, self.step_size = base, step_size
         self.needs_classes, self.needs_features = base.needs_classes, base.needs_features
+        self.needs_labels = base.needs_labels
         self.register_buffer("log_weights", torch.empty(0))
 
     def forward(

@@ -346,6 +346,14 @@ class Gradient(Solver):
             for group in self._scheduler.optimizer.param_groups:
                 group["lr"] = group["initial_lr"] * self._lr_factor(stage.first_step)
 
+    def chosen_settings(self) -> dict[str, Any]:
+        model, is_own = self.problem.model, self._make_scheduler is not None
+        chosen: dict[str, Any] = {"lr": _auto_lr(model), "length": f"{self._last_step:,} steps at most"}
+        chosen |= {"interval": self.scheduler_interval} if is_own else {"schedule": "cosine"}
+        if self._stage.penalty:
+            return chosen | {"weight_decay": f"a ridge penalty of {self._stage.penalty:.3g}"}
+        return chosen if callable(self._optimizer) else chosen | {"weight_decay": 0.0}
+
     def state_dict(self) -> dict[str, Any]:
         return {"warm_start_epochs": self.warm_start_epochs, "stage": asdict(self._stage)}
 

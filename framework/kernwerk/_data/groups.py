@@ -1,0 +1,56 @@
+"""Names the groups of a data set's rows, so that a metric can be given for each."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from kernwerk._data.dataset import Data
+
+# More groups are subjects or items, and not parts of a population. On fewer rows a metric is mostly noise,
+# and would tell of single people.
+_MAX_GROUPS, _MIN_ROWS = 20, 10
+_QUARTERS = ("lowest quarter", "second quarter", "third quarter", "highest quarter")
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """The fields are those of `Data`. Without any, groups go by their numbers."""
+
+    labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    continuous: bool | tuple[bool, ...] | None = None
+    attributes: Tensor | None = None
+
+    @classmethod
+    def of(cls, data: Data | None) -> "Grouping":
+        return cls(data.group_labels or {}, data.continuous_groups, data._attributes) if data else cls()
+
+    def members(self, groups: Tensor | None) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        """Each attribute's name, and for each of its two or more groups, the (n,) mask of its rows."""
+        if groups is None:
+            return
+        values = groups.cpu() if self.attributes is None else self.attributes[groups.cpu()]
+        columns = values.reshape(len(values), -1).T
+        names = [*self.labels] or (
+            ["group"] if len(columns) == 1 else [f"group{k}" for k in range(len(columns))]
+        )
+        for index, (name, column) in enumerate(zip(names, columns, strict=True)):
+            is_continuous = self.continuous[index] if isinstance(self.continuous, tuple) else self.continuous
+            if is_continuous or (
+                is_continuous is None and column.is_floating_point() and Data.is_continuous(column)
+            ):
+                edges = column.sort().values[torch.arange(1, 4) * len(column) // 4]
+                places = torch.bucketize(column.contiguous(), edges, right=True)
+                masks = {quarter: places == place for place, quarter in enumerate(_QUARTERS)}
+            elif max(len(found := column.unique().tolist()), len(self.labels.get(name, ()))) <= _MAX_GROUPS:
+                masks = {_label(each, self.labels.get(name, ())): column == each for each in found}
+            else:
+                continue
+            masks = {label: mask for label, mask in masks.items() if mask.sum() >= _MIN_ROWS}
+            if len(masks) > 1:
+                yield name, masks
+
+
+def _label(value: float, labels: Sequence[str]) -> str:
+    return labels[int(value)] if value % 1 == 0 and 0 <= value < len(labels) else f"{value:g}"
