@@ -203,9 +203,9 @@ def test_a_loss_of_counts_or_probabilities_refuses_standardised_targets():
     def wrapped(prediction, target):
         return nn.functional.binary_cross_entropy_with_logits(prediction, target=target)
 
-    with pytest.raises(KernwerkError, match="no negative targets"):
+    with pytest.raises(KernwerkError, match="got negative targets"):
         build("loss", wrapped)(torch.zeros(2, 1), torch.tensor([[-1.0], [1.0]]))
-    with pytest.raises(KernwerkError, match="no negative targets"):
+    with pytest.raises(KernwerkError, match="got negative targets"):
         build("loss", nn.PoissonNLLLoss())(torch.zeros(2), torch.tensor([-1.0, 1.0]), None)
 
 

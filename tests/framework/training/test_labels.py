@@ -33,7 +33,10 @@ def sample(rows, seed):
 def test_the_metrics_of_labels_are_those_of_scikit_learn(kernwerk, loss):
     run = kernwerk(TAGS, "data.task=multilabel trainer.max_epochs=2", loss, F1, "metrics.own.average=macro")
     predictor, true = load(run.folder, trust=True), np.stack([item["tags"] for item in texts(96, 2)])
-    chances, predicted = predictor.probabilities(Texts().predict_dataloader()), predictor.predict(Texts().test_dataloader())
+    chances, predicted = (
+        predictor.probabilities(Texts().predict_dataloader()),
+        predictor.predict(Texts().test_dataloader()),
+    )
     assert (predicted == (chances > 0.5)).all()
     expected = {
         "accuracy": 1 - metrics.hamming_loss(true, predicted),
@@ -55,7 +58,9 @@ def test_probabilities_approach_the_true_ones_under_any_loss(loss):
     solver = {"_name_": "gradient", "lr": 0.05, "batch_size": 128}
     predictor = fit(TensorDataset(x, labels), "linear", loss, solver, trainer={"max_epochs": 10}, batch=batch)
     assert np.abs(predictor.probabilities(new) - chances.numpy()).mean() < (0.05 if batch else 0.02)
-    np.testing.assert_allclose(predictor.to_module(probabilities=True)(new), predictor.probabilities(new), atol=1e-6)
+    np.testing.assert_allclose(
+        predictor.to_module(probabilities=True)(new), predictor.probabilities(new), atol=1e-6
+    )
 
 
 def test_labels_in_a_table(kernwerk, tmp_path):
@@ -67,7 +72,9 @@ def test_labels_in_a_table(kernwerk, tmp_path):
     assert run.metrics["source/auc"] > 0.8
     assert run.metrics["source/accuracy"] > run.metrics["source/baseline_accuracy"]
     written = pd.read_csv(kernwerk(f"predict run={run.folder} data.path={path}").folder / "predictions.csv")
-    np.testing.assert_allclose(written[["probability_red", "probability_big"]], load(run.folder).probabilities(path))
+    np.testing.assert_allclose(
+        written[["probability_red", "probability_big"]], load(run.folder).probabilities(path)
+    )
     assert (written["predicted_big"] == (written["probability_big"] > 0.5)).all()
     assert "no intervals or sets" in kernwerk(f"predict run={run.folder} data.path={path} interval=0.9").error
     assert "use loss=binary_cross_entropy" in kernwerk(command, "loss=cross_entropy").error
@@ -79,7 +86,13 @@ def test_one_logit_for_two_classes():
     data = TensorDataset(x, labels[:, 0].long())
     with pytest.raises(KernwerkError, match=r"for a single logit set data\.task=multilabel"):
         fit(data, nn.Linear(3, 1), "binary_cross_entropy")
-    predictor = fit(data, nn.Linear(3, 1), "binary_cross_entropy", trainer={"max_epochs": 15}, batch={"task": "multilabel"})
+    predictor = fit(
+        data,
+        nn.Linear(3, 1),
+        "binary_cross_entropy",
+        trainer={"max_epochs": 15},
+        batch={"task": "multilabel"},
+    )
     assert np.mean(predictor.predict(x) == (x[:, 0] > 0).numpy()) > 0.9
     for refused in (predictor.predict_interval, predictor.predict_set, predictor.adapt, predictor.sample):
         with pytest.raises(KernwerkError, match="several labels a row"):
@@ -90,8 +103,12 @@ def test_one_logit_for_two_classes():
 
 def test_a_trainer_of_ones_own_logs_the_error_rate_of_labels():
     x, labels, _ = sample(200, 0)
-    module = KernwerkModule(nn.Linear(3, 2), nn.BCEWithLogitsLoss(), metrics={"f1": F1Score("multilabel", num_labels=2)})
-    (logged,) = Trainer(logger=False, enable_progress_bar=False).validate(module, DataLoader(TensorDataset(x, labels), 64), verbose=False)
+    module = KernwerkModule(
+        nn.Linear(3, 2), nn.BCEWithLogitsLoss(), metrics={"f1": F1Score("multilabel", num_labels=2)}
+    )
+    (logged,) = Trainer(logger=False, enable_progress_bar=False).validate(
+        module, DataLoader(TensorDataset(x, labels), 64), verbose=False
+    )
     predicted = (module(x) > 0).numpy()
     assert logged["validation_error"] == pytest.approx(metrics.hamming_loss(labels, predicted))
     assert logged["validation_f1"] == pytest.approx(metrics.f1_score(labels, predicted, average="micro"))
