@@ -20,7 +20,9 @@ TRAIN = "train data._target_=text_encoder.Reviews model._target_=text_encoder.Cl
 def test_a_pretrained_encoder_learns_opinions_in_words_that_it_never_trained_on(tmp_path, loss):
     words = [*TRAIN.split(), f"loss={loss}", "trainer.max_epochs=1", f"out={tmp_path / 'run'}"]
     examples = Path(__file__).parents[1] / "examples"
-    finished = subprocess.run([sys.executable, "-c", START, *words], cwd=examples, capture_output=True, text=True)
+    finished = subprocess.run(
+        [sys.executable, "-c", START, *words], cwd=examples, capture_output=True, text=True
+    )
     assert finished.returncode == 0, finished.stderr
     assert "input_ids (int64), attention_mask (int64)" in finished.stdout + finished.stderr
     metrics = json.loads((tmp_path / "run" / "metrics.json").read_text())
