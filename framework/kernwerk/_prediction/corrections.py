@@ -317,7 +317,7 @@ class Correction(nn.Module):
         landmarks = _landmarks(x)
         gram = _kernel(landmarks, landmarks)
         gram.diagonal().add_(_JITTER * gram.trace().clamp_min(1))
-        root = torch.linalg.cholesky(gram, upper=True)
+        root = torch.linalg.cholesky(gram).T
         features = torch.linalg.solve_triangular(root, _kernel(x, landmarks), upper=True, left=False)
         mean, pivot = features.mean(0), predictions.mean(0)
         lines, weights = pivot.new_zeros(len(pivot), 2), pivot.new_zeros(len(landmarks), len(pivot))
@@ -362,19 +362,19 @@ def _posterior_mean(columns: Tensor, features: Tensor, y: Tensor) -> tuple[Tenso
     left, values, _ = torch.linalg.svd(features, full_matrices=False)
     pairs = torch.cartesian_prod(y.new_tensor(_OFFSETS), y.new_tensor(_SLOPES))
     roots, priors = pairs.sqrt()[:, None], (_log_prior(_OFFSETS)[:, None] + _log_prior(_SLOPES)).flatten()
-    parts = []
-    for surface, prior in zip(_SURFACES, _log_prior(_SURFACES), strict=True):
-        shrinkage = 1 - 1 / (1 + surface * values.square())
-        both = torch.cat([columns, y[:, None]], 1)
-        solved = both - left @ (shrinkage[:, None] * (left.T @ both))
-        scaled = solved[:, :2] * roots
-        core = torch.eye(2).to(y) + (columns * roots).mT @ scaled
-        spread = scaled @ torch.linalg.inv(core)
-        duals = solved[:, 2] - (spread @ (scaled.mT @ y)[..., None])[..., 0]
-        diagonal = 1 - left.square() @ shrinkage - (spread * scaled).sum(2)
-        log_determinant = (surface * values.square()).log1p().sum() + core.logdet()
-        parts.append((duals, diagonal, priors + prior - log_determinant / 2, surface * duals, pairs))
-    duals, diagonal, log_weights, scaled_duals, variances = map(torch.cat, zip(*parts, strict=True))
+    # The first axis is that of c, and the second that of the pairs (a, b).
+    surfaces, both = y.new_tensor(_SURFACES)[:, None, None], torch.cat([columns, y[:, None]], 1)
+    signals = surfaces * values.square()
+    shrinkage = 1 - 1 / (1 + signals)
+    solved = (both - left @ (shrinkage.mT * (left.T @ both)))[:, None]
+    scaled = solved[..., :2] * roots
+    core = torch.eye(2).to(y) + (columns * roots).mT @ scaled
+    spread = scaled @ torch.linalg.inv(core)
+    duals = solved[..., 2] - (spread @ (scaled.mT @ y)[..., None])[..., 0]
+    diagonal = 1 - shrinkage @ left.square().T - (spread * scaled).sum(3)
+    log_weights = priors + _log_prior(_SURFACES)[:, None] - (signals.log1p().sum(2) + core.logdet()) / 2
+    parts = duals, diagonal, log_weights, surfaces * duals, pairs.expand(len(surfaces), -1, -1)
+    duals, diagonal, log_weights, scaled_duals, variances = (each.flatten(0, 1) for each in parts)
     squares, diagonal = duals @ y, diagonal.clamp_min(1e-12)
     weights = (log_weights - len(y) / 2 * squares.clamp_min(_TINY).log()).softmax(0)
     # The same without each row, so that a row has no say in the weights that predict it.
@@ -410,6 +410,7 @@ def _clip_outliers(residuals: Tensor) -> Tensor:
 
 def _kernel(x: Tensor, z: Tensor) -> Tensor:
     """It is part of the checkpoint format. Without columns it is 0."""
-    inner = x @ z.T
-    distances = x.square().sum(1, keepdim=True) + z.square().sum(1) - 2 * inner
-    return (inner + (-distances / 2).exp()) / 2 if x.shape[1] else inner
+    if not x.shape[1]:
+        return x @ z.T
+    exponents = (x.square().sum(1, keepdim=True) + z.square().sum(1)).addmm_(x, z.T, beta=-0.5)
+    return torch.addmm(exponents.exp_(), x, z.T, beta=0.5, alpha=0.5)

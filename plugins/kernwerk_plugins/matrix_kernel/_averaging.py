@@ -50,6 +50,8 @@ _DEFAULT_RANK, _LEAST_RANK = 1024, 32
 _MIN_PROBED_ROWS, _PROBED_RANK = 1200, 256
 # If the error then falls by less than the first, those suffice; by less than the second, twice as many.
 _SMALL_GAINS = (0.005, 0.02)
+# They also suffice for a candidate whose log errors, after one more such fall, would all trail by this.
+_BEHIND = 0.1
 # Of the largest eigenvalue: thirty times float32's rounding, whose effect is then a few percent of the noise.
 _FLOAT32_RIDGE = 3.6e-6
 # Square arrays at once: Gram matrices under four metrics, two sets of eigenvectors, and LAPACK's own.
@@ -103,7 +105,10 @@ def fit_average(
     problem = CandidateProblem(
         data.x, y, weights, validation, rank, data.seed, chooses_rank, CodedRows.of(data.x)
     )
-    residuals = torch.stack([fit_candidate(candidate, problem) for candidate in data.candidates])
+    _fit_warps(data.candidates, thin(data.x, _MEDIAN_ROWS).double())
+    trials = {candidate: _fit_metric(candidate, problem) for candidate in data.candidates}
+    needs = _choose_ranks(trials, problem)
+    residuals = torch.stack([_fit_candidate(each, own, *needs[each]) for each, own in trials.items()])
     return Average(data.candidates, problem, residuals)
 
 
@@ -204,15 +209,19 @@ class _CandidateFit(NamedTuple):
     residuals: Tensor
 
 
-def fit_candidate(candidate: Candidate, problem: CandidateProblem) -> Tensor:
-    """Fit it in place. Return its (rows, outputs) residuals on the rows of `problem.validation`."""
-    x = problem.x
-    _fit_warp(candidate, thin(x, _MEDIAN_ROWS).double())
+def _fit_metric(candidate: Candidate, problem: CandidateProblem) -> list[_Trial]:
+    """Give the candidate its scales."""
     trials = _learn_metrics(candidate, problem)
     metrics = torch.stack([scales for scales, _, _ in trials])
     candidate.scales = metrics[0] if (metrics == metrics[0]).all() else metrics.log().mean(0).exp()
-    problem, fit = _fit_at_needed_rank(candidate, problem, trials)
-    fits = [fit]
+    return trials
+
+
+def _fit_candidate(
+    candidate: Candidate, trials: list[_Trial], problem: CandidateProblem, fit: _CandidateFit | None
+) -> Tensor:
+    """Fit it in place, unless it has its `fit`. Return the (rows, outputs) residuals on the held-out rows."""
+    x, fits = problem.x, [fit or _fit_ridges(candidate, problem, trials, has_trend=False)]
     # No centroid lies in a long tail, so the kernel levels off there. Held-out rows say if a trend goes on.
     if candidate.on_centroids and candidate.kind != "linear" and x.shape[1] < len(x):
         fits.append(_fit_ridges(candidate, problem, trials, has_trend=True))
@@ -225,11 +234,12 @@ def fit_candidate(candidate: Candidate, problem: CandidateProblem) -> Tensor:
     return residuals
 
 
-def _fit_warp(candidate: Candidate, x: Tensor) -> None:
+def _fit_warps(candidates: Sequence[Candidate], x: Tensor) -> None:
     """Centre each column on its median. Its spread is the mean distance from that, which ties allow."""
-    candidate.centres = column_medians(x)
-    spreads = (x - candidate.centres).abs().mean(0)
-    candidate.spreads = torch.where(spreads > 0, spreads, 1)
+    centres = column_medians(x)
+    spreads = (x - centres).abs().mean(0)
+    for candidate in candidates:
+        candidate.centres, candidate.spreads = centres.clone(), torch.where(spreads > 0, spreads, 1)
 
 
 def _learn_metrics(candidate: Candidate, problem: CandidateProblem) -> list[_Trial]:
@@ -262,21 +272,39 @@ def _learn_metrics(candidate: Candidate, problem: CandidateProblem) -> list[_Tri
     return [(metric(every[fold != k]), None, places[fold[validation.rows] == k]) for k in range(_CROSS_FOLDS)]
 
 
-def _fit_at_needed_rank(
-    candidate: Candidate, problem: CandidateProblem, trials: list[_Trial]
-) -> tuple[CandidateProblem, _CandidateFit]:
-    """Take as many features as the gain from the last doubling of a few promises to be worth."""
-    if problem.chooses_rank and candidate.kind != "linear" and (problem.rank or math.inf) >= 4 * _PROBED_RANK:
-        probes = replace(problem, rank=_PROBED_RANK // 2), replace(problem, rank=_PROBED_RANK)
-        fits = [_fit_ridges(candidate, probe, trials, has_trend=False) for probe in probes]
-        weights = problem.weights[problem.validation.rows]
-        gains = (weights.mean(fits[0].residuals.square()) / weights.mean(fits[1].residuals.square())).log()
-        gain = gains.nan_to_num().mean().maximum(gains.nan_to_num().max() / 4)
-        if gain < _SMALL_GAINS[0]:
-            return probes[1], fits[1]
-        if gain < _SMALL_GAINS[1]:
-            problem = replace(problem, rank=2 * _PROBED_RANK)
-    return problem, _fit_ridges(candidate, problem, trials, has_trend=False)
+def _choose_ranks(
+    trials: dict[Candidate, list[_Trial]], problem: CandidateProblem
+) -> dict[Candidate, tuple[CandidateProblem, _CandidateFit | None]]:
+    """Give each as many features as the gain from the last doubling of a few promises to be worth.
+
+    A candidate that needs no more than those few comes with its fit.
+    """
+    needs: dict[Candidate, tuple[CandidateProblem, _CandidateFit | None]] = dict.fromkeys(
+        trials, (problem, None)
+    )
+    if not problem.chooses_rank or (problem.rank or math.inf) < 4 * _PROBED_RANK:
+        return needs
+    half, probe, double = (replace(problem, rank=int(factor * _PROBED_RANK)) for factor in (0.5, 1, 2))
+    weights = problem.weights[problem.validation.rows]
+
+    def log_errors(fit: _CandidateFit) -> Tensor:
+        return weights.mean(fit.residuals.square()).log()
+
+    fits = {
+        each: _fit_ridges(each, probe, own, False) for each, own in trials.items() if each.kind != "linear"
+    }
+    errors = torch.stack([log_errors(fit) for fit in fits.values()])
+    before = torch.stack([log_errors(_fit_ridges(each, half, trials[each], False)) for each in fits])
+    gains = (before - errors).nan_to_num()
+    trails = (errors - gains > errors.amin(0) + _BEHIND).all(1)
+    for candidate, gain, is_behind in zip(
+        fits, gains.mean(1).maximum(gains.amax(1) / 4), trails, strict=True
+    ):
+        if gain < _SMALL_GAINS[0] or is_behind:
+            needs[candidate] = probe, fits[candidate]
+        elif gain < _SMALL_GAINS[1]:
+            needs[candidate] = double, None
+    return needs
 
 
 def _fit_ridges(
