@@ -77,27 +77,32 @@ def partition(
     size = max(least_rows, -(-len(points) // most))
     kept = parts.bincount()[parts] >= least_rows
     x, own = points[kept].double(), parts[kept].unique(return_inverse=True)[1]
-    while len(own) and own.bincount().max() >= 2 * size:
-        counts = own.bincount()
-        order = _along_longest_axis(x, own).argsort(stable=True)
-        order = order[own[order].argsort(stable=True)]
-        ranks = order.argsort() - (counts.cumsum(0) - counts)[own]
+    # In this order each part's rows are next to each other. A single column is its own longest axis.
+    is_line, places = x.shape[1] == 1, torch.arange(len(x), device=x.device)
+    order = x[:, 0].argsort(stable=True) if is_line else places
+    order, counts = order[own[order].argsort(stable=True)], own.bincount()
+    while len(own) and counts.max() >= 2 * size:
+        if not is_line:
+            order = _along_longest_axis(x, own).argsort(stable=True)
+            order = order[own[order].argsort(stable=True)]
         # Each side gets a whole number of centroids, so that none ends up short of rows.
         wanted = counts // size
         cuts = torch.where(wanted > 1, counts * (wanted // 2) // wanted.clamp_min(1), counts)
-        own = (2 * own + (ranks >= cuts[own])).unique(return_inverse=True)[1]
+        counts = torch.stack([cuts, counts - cuts], 1).flatten()
+        counts = counts[counts > 0]
+        own = own.scatter(0, order, torch.repeat_interleave(counts))
     return torch.full_like(parts, -1).masked_scatter(kept, own)
 
 
 def _along_longest_axis(x: Tensor, parts: Tensor) -> Tensor:
     """Each row's coordinate on the first principal axis of its part, by power iteration."""
-    centred = x - part_means(x, parts)[parts]
-    axes = part_means(centred.square(), parts)
+    centred = x - label_means(x, parts).index_select(0, parts)
+    axes = label_means(centred.square(), parts)
     axes = (axes == axes.amax(1, keepdim=True)).double()
     for _ in range(_POWER_STEPS):
-        pulled = part_means(centred * (centred * axes[parts]).sum(1, keepdim=True), parts)
-        axes = torch.nn.functional.normalize(pulled, dim=1)
-    return (centred * axes[parts]).sum(1)
+        along = (centred * axes.index_select(0, parts)).sum(1, keepdim=True)
+        axes = functional.normalize(label_means(centred * along, parts), dim=1)
+    return (centred * axes.index_select(0, parts)).sum(1)
 
 
 def part_means(values: Tensor, parts: Tensor) -> Tensor:
