@@ -118,9 +118,7 @@ class Series:
         rows = panel.rows(lags) if rows is None else rows
         at, controls = torch.from_numpy(rows).to(device), Controls(self, rows, lags)
         sizes = torch.tensor([[block.shape[1] for block in node.features] for node in self.nodes])
-        cause, kernel = torch.cartesian_prod(*map(torch.arange, (len(lags), *sizes.shape)))[:, 1:].T.to(
-            device
-        )
+        cause, kernel = torch.from_numpy(np.indices((len(lags), *sizes.shape))[1:]).flatten(1).to(device)
         trains, tests = _folds(rows, panel.trial[rows], max(lags))
         earlier = torch.from_numpy(np.stack([panel.before(rows, lag) for lag in lags], 1)).to(device)
         outputs = torch.tensor([node.values.shape[1] for node in self.nodes])
@@ -215,9 +213,10 @@ class Design:
         nodes = torch.arange(len(self.allowed), device=self.x.device)
         return nodes[:, None] == nodes[self.share]
 
-    def past(self, lag: int) -> Tensor:
-        """All nodes' outputs so many steps before y, without the controls."""
-        return self.controls.project_out(self.series.values.index_select(0, self.rows - lag))
+    @cached_property
+    def last(self) -> Tensor:
+        """This rank's outputs one step before y, without the controls."""
+        return self.controls.project_out(self.series.values[self.rows - 1])[:, self.own_outputs]
 
     def gather(self, values: Tensor) -> Tensor:
         """Concatenate all ranks' values along the last dimension, which is their effects or outputs."""

@@ -203,45 +203,30 @@ class Regression:
     def null_fits(self, causes: Causes) -> Iterator[NullFit]:
         effect, basis = self.design.local.effect, causes.basis
         degrees = (self.degrees + sum_of_squares(basis).sum(1))[:, None, None]
-
-        def given_others(values: Tensor, rest: Tensor) -> Tensor:
-            """From (rows, k) to (causes, rows, k). `rest` is the values less all causes."""
-            return torch.baddbmm(rest.T, (basis.mT @ values).mT, basis.mT).mT
-
-        for outputs, y, unexplained, further, further_rest in self._by_width:
-            if not further.shape[2]:
-                yield NullFit(outputs, given_others(y, unexplained)[:, None], None, degrees)
-                continue
-            entries = basis.shape[0] * basis.shape[1] * max(further.shape[2], causes.columns.shape[1])
-            count = max(1, self._batch_entries() // entries)
-            for part in (slice(start, start + count) for start in range(0, len(outputs), count)):
-                own = given_others(*(v[part].mT.flatten(0, 1).T for v in (further, further_rest)))
-                own = own.mT.unflatten(1, (-1, further.shape[2])).mT
+        for outputs, width in self._by_width:
+            entries = basis.shape[0] * basis.shape[1] * max(width, causes.columns.shape[1])
+            for some in outputs.split(max(1, self._batch_entries() // entries)) if width else [outputs]:
+                residuals = causes.restore(pick(self._y, some), pick(self._unexplained, some))
+                if not width:
+                    yield NullFit(some, residuals[:, None], None, degrees)
+                    continue
+                own = (
+                    v.mT[effect[some], :width].flatten(0, 1).T for v in (self._further, self._further_rest)
+                )
+                further = causes.restore(*own).mT.unflatten(1, (-1, width)).mT
                 # A cause's own products are evidence for it, and so no controls.
-                owners = self._owners[effect[outputs[part]], : further.shape[2]]
-                own = orthonormal_basis(
-                    own.mul_((owners != causes.nodes[:, None, None, None]).all(3)[:, :, None])
-                )
-                residuals = residualise(given_others(y[:, part], unexplained[:, part]).mT[..., None], own)
-                yield NullFit(
-                    outputs[part], residuals, own, degrees - sum_of_squares(own).sum(2, keepdim=True)
-                )
+                is_control = (self._owners[effect[some], :width] != causes.nodes[:, None, None, None]).all(3)
+                further = orthonormal_basis(further.mul_(is_control[:, :, None]))
+                spent = sum_of_squares(further).sum(2, keepdim=True)
+                yield NullFit(some, residualise(residuals.mT[..., None], further), further, degrees - spent)
 
     @cached_property
-    def _by_width(self) -> list[tuple[Tensor, ...]]:
-        """The outputs, grouped by about how many regressors of their own they have, so that few are padding.
-
-        Each group has its places, and then its values and those regressors, each also less all causes.
-        """
-        effect, is_used = self.design.local.effect, self._further.any(1)
-        counts = is_used.flip(1).cumsum(1).count_nonzero(1)[effect]
-        kinds, groups = (counts / _WIDTH_STEP).ceil(), []
-        for kind in kinds.unique():
-            own = (kinds == kind).nonzero()[:, 0]
-            width = int(counts[own].max())
-            further = (v.mT[effect[own], :width].mT for v in (self._further, self._further_rest))
-            groups.append((own, pick(self._y, own), pick(self._unexplained, own), *further))
-        return groups
+    def _by_width(self) -> list[tuple[Tensor, int]]:
+        """Groups of outputs with about as many regressors of their own, and the most that one of them has."""
+        widths = self._further.any(1).flip(1).cumsum(1).count_nonzero(1)[self.design.local.effect]
+        kinds = (widths / _WIDTH_STEP).ceil()
+        groups = [(kinds == kind).nonzero()[:, 0] for kind in kinds.unique()]
+        return [(outputs, int(widths[outputs].max())) for outputs in groups]
 
     def product_pairs(self) -> Iterator[ProductPairs]:
         """Each cause that is a factor in one of an effect's products."""
@@ -272,8 +257,11 @@ class Causes:
 
     def given_others(self, matrix: Tensor, rest: Tensor, which: Tensor | slice = slice(None)) -> Tensor:
         """Their columns of a matrix, less the other causes. `rest` is the matrix less all causes."""
-        own, own_rest = (pick(each, self.columns[:, which]) for each in (matrix, rest))
-        return torch.baddbmm(own_rest.mT, own.mT @ self.basis, self.basis.mT).mT
+        return self.restore(*(pick(each, self.columns[:, which]) for each in (matrix, rest)))
+
+    def restore(self, values: Tensor, rest: Tensor) -> Tensor:
+        """(causes, rows, k): the values less the other causes, from `rest`, which is less all causes."""
+        return torch.baddbmm(rest.mT, (self.basis.mT @ values).mT, self.basis.mT).mT
 
 
 @dataclass(frozen=True)

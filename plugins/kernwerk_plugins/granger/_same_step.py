@@ -104,16 +104,17 @@ def _by_pair(design: Design, values: Tensor) -> Tensor:
 
 def find_twins(regression: Regression) -> list[list[int]]:
     """Sets of single series, all candidate causes, whose innovations are nearly the same."""
-    from scipy.cluster.hierarchy import fcluster, linkage
-    from scipy.spatial.distance import squareform
-
     design = regression.design
     is_single = (design.effect.bincount() == 1) & design.is_candidate
     nodes = is_single.nonzero()[:, 0].cpu().numpy()
     residuals = _normalise(design, design.gather(regression.residuals))[:, is_single[design.effect]]
-    if len(nodes) < 2:
+    distances = (
+        (1 - (residuals.T @ residuals).abs()).clamp_min(0).cpu().numpy()[np.triu_indices(len(nodes), 1)]
+    )
+    if not design.ranks.first(bool((distances <= 1 - _TWIN_CORRELATION).any())):
         return []
-    distances = squareform((1 - (residuals.T @ residuals).abs()).clamp_min(0).cpu().numpy(), checks=False)
+    from scipy.cluster.hierarchy import fcluster, linkage
+
     labels = design.ranks.first(fcluster(linkage(distances, "complete"), 1 - _TWIN_CORRELATION, "distance"))
     return sorted(nodes[labels == label].tolist() for label in np.flatnonzero(np.bincount(labels) > 1))
 

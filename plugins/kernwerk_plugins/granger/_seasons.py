@@ -140,11 +140,10 @@ def subtract_terms(
     x = x - means_by(x, panel.trial * by_trial)
     term = np.repeat(np.arange(len(terms)), [t.width for t in terms])
     rows = panel.rows(1)
-    now, before = (part - part.mean(0) for part in (x[rows], x[rows - 1]))
-    y_now, y_before = (part - part.mean(0) for part in (values[rows], values[rows - 1]))
-    mixed = now.T @ before
-    grams = np.stack([now.T @ now, -mixed - mixed.T, before.T @ before])
-    crosses = np.stack([now.T @ y_now, -(now.T @ y_before + before.T @ y_now), before.T @ y_before])
+    (now, before), (y_now, y_before) = ([_centred_rows(v, rows - lag) for lag in (0, 1)] for v in (x, values))
+    mixed = now @ before.T
+    grams = np.stack([now @ now.T, -mixed - mixed.T, before @ before.T])
+    crosses = np.stack([now @ y_now.T, -(now @ y_before.T + before @ y_now.T), before @ y_before.T])
     rho, ridge = np.zeros(values.shape[1]), 1e-8 * np.eye(x.shape[1])
     for _ in range(4):
         powers = rho ** np.arange(3)[:, None]
@@ -154,17 +153,23 @@ def subtract_terms(
         )
         inverse = np.linalg.inv(gram)
         weights = np.einsum("cij,cj->ci", inverse, cross)
-        rest, rest_before = y_now - now @ weights.T, y_before - before @ weights.T
-        rho = _dots(rest.T, rest_before.T) / np.maximum(_dots(rest_before.T, rest_before.T), 1e-300)
+        rest, rest_before = y_now - weights @ now, y_before - weights @ before
+        rho = _dots(rest, rest_before) / np.maximum(_dots(rest_before, rest_before), 1e-300)
         rho = rho.clip(-_MAX_AUTOCORRELATION, _MAX_AUTOCORRELATION)
-    noise = np.maximum(np.square(rest - rho * rest_before).mean(0), 1e-20)
+    noise = np.maximum(np.square(rest - rho[:, None] * rest_before).mean(1), 1e-20)
     wald = np.square(weights) / np.einsum("cii->ci", inverse) / noise[:, None]
     has = (term == np.arange(len(terms))[:, None]) @ wald.T > _MIN_WALD
     if selective:
-        kept = has[term].T & ((now @ weights.T).var(0) > _DOMINANT_SHARE * y_now.var(0))[:, None]
+        kept = has[term].T & ((weights @ now).var(1) > _DOMINANT_SHARE * y_now.var(1))[:, None]
         gram = gram * kept[:, None] * kept[:, :, None] + ridge
         weights = np.linalg.solve(gram, (cross * kept)[:, :, None])[:, :, 0]
     return values - x @ weights.T, has
+
+
+def _centred_rows(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """As (columns, rows), along which sums are quickest."""
+    picked = np.ascontiguousarray(values.T).take(rows, 1)
+    return picked - picked.mean(1, keepdims=True)
 
 
 def note_terms(terms: Sequence[TimeTerm], has: np.ndarray, panel: Panel, messages: Messages) -> None:
@@ -258,14 +263,14 @@ def _is_persistent(now: np.ndarray, before: np.ndarray) -> np.ndarray:
 
 @lru_cache(1)
 def _combs(periods: range, size: int) -> csr_array:
-    """(frequencies, periods): 1 at each period's harmonics, in a Fourier transform of this size."""
+    """(periods, frequencies): 1 at each period's harmonics, in a Fourier transform of this size."""
     from scipy.sparse import csr_array
 
     places = [
-        (round(k * size / period), i) for i, period in enumerate(periods) for k in range(1, period // 2 + 1)
+        (i, round(k * size / period)) for i, period in enumerate(periods) for k in range(1, period // 2 + 1)
     ]
     return csr_array(
-        (np.ones(len(places)), np.array(places, int).reshape(-1, 2).T), (size // 2 + 1, len(periods))
+        (np.ones(len(places)), np.array(places, int).reshape(-1, 2).T), (len(periods), size // 2 + 1)
     )
 
 
@@ -294,7 +299,7 @@ class _TermSearch:
 
     def _shares(self, terms: Sequence[TimeTerm], series: slice) -> np.ndarray:
         columns = np.concatenate([term.columns(self._step, self._span) for term in terms], 1)
-        products = self._vectors[series] @ columns
+        products = np.tensordot(self._vectors[series], columns, 1)
         gram = columns.T @ columns - products[:, 1:].swapaxes(1, 2) @ products[:, 1:]
         ridge = 1e-9 * self._rows * np.eye(columns.shape[1])
         return (products[:, :1] @ np.linalg.solve(gram + ridge, products[:, :1].swapaxes(1, 2)))[:, 0]
@@ -330,7 +335,7 @@ class _TermSearch:
         bins = np.arange(size // 2 + 1)
         doubled = fft(self._by_step(np.ones(self._rows)), size)[2 * bins % size]
         periods = range(4, int(min(_MAX_PERIOD, self._span / 4)) + 1)
-        combs = _combs(periods, size)
+        combs, of_periods = _combs(periods, size), np.zeros(len(periods))
         for part in self._parts():
             waves = rfft(self._summed[part], size)
             # The regression on a cosine and a sine, with their 2 × 2 Gram matrix as two complex sums.
@@ -347,17 +352,17 @@ class _TermSearch:
             yield _Proposal(
                 ratios.max(), 2, self._span, [TimeTerm("season", best / size)], part.start + series
             )
-            yield from self._strongest_wave(part, size)
-            ratios = self._ratios(shares @ combs, part).max(0)
-            for period, ratio in zip(periods, ratios, strict=True):
-                yield _Proposal(ratio, period - 1, len(periods), harmonics(period, period), part.start)
+            yield from self._strongest_wave(part, waves)
+            of_periods = np.maximum(of_periods, self._ratios((combs @ shares.T).T, part).max(0))
+        for period, ratio in zip(periods, of_periods, strict=True):
+            yield _Proposal(ratio, period - 1, len(periods), harmonics(period, period), 0)
 
-    def _strongest_wave(self, part: slice, size: int) -> Iterator[_Proposal]:
+    def _strongest_wave(self, part: slice, waves: np.ndarray) -> Iterator[_Proposal]:
         """The own past nearly explains a very strong wave, so its peak is too narrow for the grid."""
-        from scipy.fft import rfft
-
-        values = self._values[part]
-        power = np.square(np.abs(rfft(self._by_step(values).astype(np.float32), size)))
+        values, size = self._values[part], 2 * (waves.shape[2] - 1)
+        # A series is a sum of its vectors, and so its transform is one of theirs.
+        squares = np.square(values[:, None] @ self._vectors[part].swapaxes(1, 2) @ waves.view(float))[:, 0]
+        power = squares[:, ::2] + squares[:, 1::2]
         power[:, : int(_MIN_CYCLES * size / self._span) + 1] = 0
         series, best = divmod(int(power.argmax()), power.shape[1])
         if 2 * power.max() <= _STRONG_SHARE * self._rows * np.square(values[series]).sum():

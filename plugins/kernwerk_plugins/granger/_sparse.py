@@ -193,7 +193,7 @@ class _AdditiveProblem(BatchedProblem):
 
 def _innovations(design: Design, folds: Tensor) -> Tensor:
     """(folds, rows, this rank's outputs): y less its regression on its own last value in each fold."""
-    y, last = design.local.y, design.past(1)[:, design.own_outputs]
+    y, last = design.local.y, design.last
     shares = folds.double() / folds.sum(1, keepdim=True)
     means = shares @ last
     variances = shares @ last.square() - means.square()
@@ -250,7 +250,7 @@ def fall_back(model: SparseModel, own_past: Tensor) -> None:
 
 def _persistence_errors(design: Design) -> Tensor:
     """(rows, all effects), of "same as last time"."""
-    return squared_errors(design, design.local.y - design.past(1)[:, design.own_outputs])
+    return squared_errors(design, design.local.y - design.last)
 
 
 def squared_errors(design: Design, residuals: Tensor) -> Tensor:

@@ -69,11 +69,12 @@ def _pair_table(
     import pandas as pd
 
     names, pairs = np.array([*design.panel.nodes], object), is_row.nonzero()
-    table = pd.DataFrame(
+    order = np.argsort(-columns["score"][pairs], kind="stable")
+    pairs = tuple(own[order] for own in pairs)
+    return pd.DataFrame(
         {end: names[own].tolist() for end, own in zip(ends, pairs, strict=True)}
         | {name: values[pairs] for name, values in columns.items()}
     )
-    return table.sort_values("score", ascending=False, kind="stable", ignore_index=True)
 
 
 def shape_table(effects: Effects, edges: pd.DataFrame) -> pd.DataFrame:
