@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from itertools import compress
 from typing import NamedTuple
 
@@ -337,16 +337,12 @@ def _choose_joint_settings(design: Design, effects: list[int], iterations: int) 
     pilots = effects[:: math.ceil(len(effects) / _PILOTS)]
     train, test = _subsample(design.trains[-1], _TRIAL_ROWS), _subsample(design.tests[-1], _MAX_JOINT_ROWS)
 
-    @cache
-    def pilot(effect: int, lags: int) -> tuple[_JointKernel, _Rows, _Rows]:
-        rows = _effect_rows(design, effect, lags)
-        return _JointKernel(design, rows.x), rows[train], rows[test]
-
     def pilot_loss(settings: JointSettings) -> float:
         loss = 0.0
-        for kernel, known, new in (pilot(effect, settings.lags) for effect in pilots):
-            unexplained = _fit_kernel_ridge(kernel, settings, iterations, known).unexplained
-            loss += unexplained(new).square().mean().clamp_min(1e-12).log().item()
+        for effect in pilots:
+            rows = _effect_rows(design, effect, settings.lags)
+            fit = _fit_kernel_ridge(_JointKernel(design, rows.x), settings, iterations, rows[train])
+            loss += fit.unexplained(rows[test]).square().mean().clamp_min(1e-12).log().item()
         return loss
 
     losses: dict[JointSettings, float] = {}
