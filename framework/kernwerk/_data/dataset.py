@@ -3,9 +3,11 @@
 import logging
 import pickle
 import platform
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -31,7 +33,8 @@ _MAX_ABSENT_CLASSES = 1000
 # About the overhead of a Python object or tensor, beyond its data.
 _BYTES_PER_OBJECT = 500
 
-_BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_LIGHTNING_BASES = re.compile(r"(pytorch_lightning|lightning\.pytorch)\.core\.(hooks|module)")
 _LOADERS = {"train": "train_dataloader", "validation": "val_dataloader", "target": "test_dataloader"}
 
 
@@ -170,13 +173,23 @@ class DataAdapter(Dataset):
         with self.open(seed, SINGLE_PROCESS) as data:
             return data
 
-    @contextmanager
-    def open(self, seed: int, ranks: Ranks, forward: Forward | None = None) -> Iterator[Data]:
+    def make_source(self, seed: int, ranks: Ranks) -> Any:
         is_first = _is_first_on_node(ranks)
         for turn in (is_first, not is_first):  # One rank a node goes first, as it may download.
             with ranks.failing_together(), seeded(seed):
                 if turn:
                     source = _check_source(self._make())
+        return source
+
+    def pinned(self, source: Any) -> "DataAdapter":
+        """A copy that reads this object, and makes none."""
+        adapter = copy(self)
+        adapter._make = lambda: source
+        return adapter
+
+    @contextmanager
+    def open(self, seed: int, ranks: Ranks, forward: Forward | None = None) -> Iterator[Data]:
+        source = self.make_source(seed, ranks)
         if isinstance(source, Data | Dataset):
             if self._layout != BatchLayout():
                 raise KernwerkError(
@@ -184,7 +197,7 @@ class DataAdapter(Dataset):
                 )
             yield _for_model(source if isinstance(source, Data) else source.load(seed), forward, ranks)
             return
-        module = _DataModuleAdapter(source) if _is_data_module(source) else None
+        module = _DataModuleAdapter(source) if is_data_module(source) else None
         try:
             layout = replace(self._layout, forward=forward)
             with seeded(seed):
@@ -240,7 +253,7 @@ def wrap_as_split(
 def _check_source(source: Any) -> Any:
     indexable = hasattr(source, "__getitem__") and hasattr(source, "__len__")
     foreign = isinstance(source, str | dict | tuple | type) or hasattr(as_plain(source), "ndim")
-    known = isinstance(source, Data | Dataset | torch_data.Dataset | DataLoader) or _is_data_module(source)
+    known = isinstance(source, Data | Dataset | torch_data.Dataset | DataLoader) or is_data_module(source)
     if foreign or not (known or indexable):
         raise KernwerkError(
             f"The data is a {type(source).__name__}. Give an instance of a torch Dataset, a DataLoader, a "
@@ -315,9 +328,15 @@ def _infer_shape(splits: dict[str, Samples]) -> Shape:
     return Shape(train.input_shape, classes, classification=True)
 
 
-def _is_data_module(source: Any) -> bool:
+def is_data_module(source: Any) -> bool:
     """Check by duck typing, since `lightning` and `pytorch_lightning` each define the class."""
-    return all(hasattr(source, name) for name in ("prepare_data", "setup", *_LOADERS.values(), *_BATCH_HOOKS))
+    return all(hasattr(source, name) for name in ("prepare_data", "setup", *_LOADERS.values(), *BATCH_HOOKS))
+
+
+def defines(owner: Any, name: str) -> bool:
+    """Whether a Lightning module or data module has a method that it does not merely inherit."""
+    method = getattr(owner, name, None)
+    return method is not None and not _LIGHTNING_BASES.fullmatch(str(getattr(method, "__module__", "")))
 
 
 def _is_first_on_node(ranks: Ranks) -> bool:
@@ -349,11 +368,11 @@ class _DataModuleAdapter:
 
     def loaders(self, ranks: Ranks, seed: int) -> Iterator[tuple[str, DataLoader[Any], Transfer | None]]:
         """Each split's name, loader and batch hooks. Call it inside `seeded`."""
-        if not self._defines("train_dataloader"):
+        if not defines(self._module, "train_dataloader"):
             raise KernwerkError(f"{type(self._module).__name__} has no train_dataloader. Define one.")
         self._prepare_data(ranks)
         for name, method in _LOADERS.items():
-            if not self._defines(method):
+            if not defines(self._module, method):
                 continue
             stage = "test" if name == "target" else "fit"
             if stage not in self._stages:
@@ -374,7 +393,7 @@ class _DataModuleAdapter:
 
     @property
     def has_batch_hooks(self) -> bool:
-        return any(map(self._defines, _BATCH_HOOKS))
+        return any(defines(self._module, hook) for hook in BATCH_HOOKS)
 
     def teardown(self) -> None:
         while self._stages:
@@ -394,9 +413,6 @@ class _DataModuleAdapter:
         batch = self._call("on_before_batch_transfer", batch, 0)
         batch = self._call("transfer_batch_to_device", batch, device, 0)
         return self._call("on_after_batch_transfer", batch, 0)
-
-    def _defines(self, name: str) -> bool:
-        return not str(getattr(getattr(self._module, name), "__module__", "")).endswith(".core.hooks")
 
     def _call(self, name: str, *arguments: Any, **named: Any) -> Any:
         previous, self._module.trainer = getattr(self._module, "trainer", None), self._trainer

@@ -34,6 +34,8 @@ class Run:
     progress: Callable[[int, int | None, str], None]
     ranks: Ranks = field(default_factory=Ranks)
     loggers: Sequence[Any] = ()
+    #: The keys that the command line sets, even to their defaults.
+    _overridden: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,8 @@ def load(
         KernwerkError: If there is no readable checkpoint, or its model needs `trust` or `model`.
     """
     checkpoint = read_checkpoint(Path(run).expanduser())
+    if checkpoint.get("cannot_predict"):  # Of a module that was trained by its own steps.
+        raise KernwerkError(checkpoint["cannot_predict"])
     if not checkpoint.get("finished", True):
         warn(
             f"The run in {run} had not finished at step {checkpoint['training']['steps']}, when this model "

@@ -8,6 +8,7 @@ from functools import partial
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
+from pydantic import StrictBool
 from torch import nn
 
 from kernwerk._data.batches import BATCH_SETTINGS
@@ -109,7 +110,9 @@ def _resolve(kind: str, config: Any, path: str) -> tuple[Any, str, dict[str, Any
         return entry.cls, entry.name, {key: config[key] for key in entry.settings}
     target, given = locate(config, path), keywords(config)
     # What the constructor does not take of these, the adapter does.
-    adapted = {"model": ["feature_layer"], "data": () if _implements(kind, target) else BATCH_SETTINGS}
+    adapted: dict[str, tuple[str, ...]] = {"model": ("feature_layer", "own_steps"), "data": BATCH_SETTINGS}
+    if _implements(kind, target):
+        adapted = {"model": ("feature_layer",)}
     check_keywords(target, [key for key in given if key not in adapted.get(kind, ())], path)
     return target, config[TARGET], given
 
@@ -207,9 +210,9 @@ def _build_with_hydra(kind: str, target: Callable[..., Any], config: Mapping[str
             raise KernwerkError(f"{name} must be a torch.nn.Module, or make one.")
         takes_layer = "feature_layer" in (parameters_of(target) or ())
         layer = None if takes_layer else config.pop("feature_layer", None)
-        return ModuleFactory(
-            ModuleAdapter, {}, partial(_instantiate_module, config, path, name), layer, target
-        )
+        own_steps = parse_setting(StrictBool | None, config.pop("own_steps", None), join(path, "own_steps"))
+        make = partial(_instantiate_module, config, path, name)
+        return ModuleFactory(ModuleAdapter, {}, make, layer, target, own_steps)
     if kind == "data":  # Instantiated later, under the run's seed.
         batch = {
             key: config.pop(key, None) for key in BATCH_SETTINGS if key not in (parameters_of(target) or ())

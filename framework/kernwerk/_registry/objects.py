@@ -42,6 +42,8 @@ class ModuleFactory(ModelFactory):
     feature_layer: str | None = None
     #: The module, its class, or the function that makes it.
     source: Any = None
+    #: Whether `kernwerk train` keeps a LightningModule's `training_step`. With None it does if there is one.
+    own_steps: bool | None = False
 
     @property
     def module_class(self) -> type | None:

@@ -15,8 +15,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from hydra.core.hydra_config import HydraConfig
 
 from kernwerk._config.composition import FRAMEWORK_KEYS
+from kernwerk._config.overrides import keys_set_by
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.task import Result, Run, Task
@@ -32,6 +34,9 @@ from kernwerk._storage.writing import explaining_full_disk, write_text
 from kernwerk.report import Note, to_html
 from kernwerk.utils import warn
 
+# The key under which the command line's keys travel to a job's ranks. It is never stored.
+_OVERRIDDEN = "_overridden_"
+
 
 def run_job(config: dict[str, Any], ranks: Ranks, requeued: bool = False) -> None:
     """Run a job to its end, alone or as one of the `ranks` of an external launcher.
@@ -41,6 +46,8 @@ def run_job(config: dict[str, Any], ranks: Ranks, requeued: bool = False) -> Non
     may_continue = ranks.index == 0 and (requeued or was_restarted())
     if ranks.first(may_continue and was_interrupted(Path(str(config["out"])).expanduser(), config)):
         config = config | {"resume": True, "overwrite": False}
+    typed = HydraConfig.get().overrides.task if HydraConfig.initialized() else []
+    config = config | {_OVERRIDDEN: [key for text in typed if text[0] != "~" for key in keys_set_by(text)]}
     devices = requested_devices(config)
     if ranks.index == 0 and forgoes_gpu(config):  # Here, since the workers of a job on the CPU see no GPU.
         print("Running on the CPU, which suits this task. trainer.accelerator=gpu takes the GPU.", flush=True)
@@ -65,6 +72,7 @@ def run_job(config: dict[str, Any], ranks: Ranks, requeued: bool = False) -> Non
 def execute(config: dict[str, Any], ranks: Ranks) -> None:
     """Run the task on this rank. Only rank 0 uses the folder, the loggers and the terminal."""
     config = {key: value for key, value in config.items() if key != "sweep"}
+    overridden = config.pop(_OVERRIDDEN, [])
     gc.set_threshold(GC_THRESHOLD)
     _check_framework_keys(config)
     config["out"] = ranks.first(config["out"])
@@ -72,12 +80,12 @@ def execute(config: dict[str, Any], ranks: Ranks) -> None:
     np.random.seed(config["seed"])
     torch.manual_seed(config["seed"])
     if ranks.index == 0:
-        _run_on_rank_zero(config, ranks)
+        _run_on_rank_zero(config, overridden, ranks)
     else:
-        _run_on_other_rank(config, ranks)
+        _run_on_other_rank(config, overridden, ranks)
 
 
-def _run_on_rank_zero(config: dict[str, Any], ranks: Ranks) -> None:
+def _run_on_rank_zero(config: dict[str, Any], overridden: list[str], ranks: Ranks) -> None:
     """Build the task, take the folder, open the loggers, run the task, and store and show its result."""
     folder = Path(str(config["out"])).expanduser()
     with (
@@ -96,7 +104,9 @@ def _run_on_rank_zero(config: dict[str, Any], ranks: Ranks) -> None:
             with terminal.progress_bar() as progress:
                 seed, resume = config["seed"], config["resume"]
                 result = task.run(
-                    Run(place, seed, config, resume, tracker.log, progress, ranks, tracker.loggers)
+                    Run(
+                        place, seed, config, resume, tracker.log, progress, ranks, tracker.loggers, overridden
+                    )
                 )
             ranks.collect("done")  # A run counts as finished only if every rank got through.
             # A note may name a file, which is yet to move.
@@ -107,12 +117,12 @@ def _run_on_rank_zero(config: dict[str, Any], ranks: Ranks) -> None:
     print(*result.notes, f"Run folder: {folder}", f"Report:     {folder / REPORT}", sep="\n", flush=True)
 
 
-def _run_on_other_rank(config: dict[str, Any], ranks: Ranks) -> None:
+def _run_on_other_rank(config: dict[str, Any], overridden: list[str], ranks: Ranks) -> None:
     with unwinding_on_sigterm(), warnings.catch_warnings(action="ignore"):
         task = _build_task(config)
         place = Path(ranks.collect("ready")[0])
         seed, resume = config["seed"], config["resume"]
-        task.run(Run(place, seed, config, resume, log=lambda *_: None, progress=lambda *_: None, ranks=ranks))
+        task.run(Run(place, seed, config, resume, lambda *_: None, lambda *_: None, ranks, (), overridden))
         ranks.collect("done")
 
 

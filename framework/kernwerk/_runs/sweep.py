@@ -24,7 +24,7 @@ from kernwerk._config.composition import resolve_config
 from kernwerk._config.overrides import key_of, keys_set_by, path_of, skipped_by, value_of
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError, check_choice, suggestion
-from kernwerk._instantiate import TARGET
+from kernwerk._instantiate import TARGET, is_target
 from kernwerk._interfaces.task import Task
 from kernwerk._runs import terminal
 from kernwerk._runs.job import run_job
@@ -58,6 +58,9 @@ from kernwerk._storage.writing import when_closed, write_csv, write_text
 from kernwerk.report import Table, format_number
 from kernwerk.utils import as_list, parse_setting
 
+# How the name of a validation metric begins: Kernwerk's own, and those that users' modules log.
+_VALIDATION = ("validation/", "validation_", "valid/", "valid_", "val/", "val_")
+_ERRORS = ("loss", "error", "mse", "mae", "variance")
 _TABLE, _POOLED, _BEST = "sweep.csv", "pooled.csv", "best.json"
 # Not a run's manifest, since with overwrite=true a run and a sweep may share a folder.
 _MANIFEST = ".kernwerk-sweep.json"
@@ -339,7 +342,7 @@ class Objective:
                 f"hydra.sweeper.direction is {direction}, but a sweep has one objective. Leave the key out, "
                 "and set sweep.goal to minimize or maximize."
             )
-        if name != "auto" and not name.startswith("validation/"):
+        if name != "auto" and not name.startswith(_VALIDATION):
             raise KernwerkError(
                 f"sweep.objective={name} is no validation metric. A setting chosen on test rows makes their "
                 f"metrics too good. Use validation/{name.rpartition('/')[2]}."
@@ -347,7 +350,7 @@ class Objective:
         if name != "auto" and goal == "auto":
             if direction == "maximize":  # Optuna's default is minimize, so the user chose this.
                 goal = direction
-            elif name.split("/")[1] in (config.get("metrics") or ()) and not _higher_is_better(name):
+            elif _is_own_metric(name, config) and not _higher_is_better(name):
                 raise KernwerkError(f"{name} is your own metric. Add sweep.goal=maximize or minimize.")
         return cls(task_class(config), name, goal, direction)
 
@@ -378,10 +381,17 @@ class Objective:
 
     def advice(self, names: Collection[str]) -> str:
         """The fix to suggest when jobs have these metrics but not the objective."""
-        present = [name for name in names if name.startswith("validation/")]
+        present = [name for name in names if name.startswith(_VALIDATION)]
         if present:
             return suggestion(self.name, present)
         return "Set solver.validation_fraction=0.2." if "train/rows" in names else ""
+
+
+def _is_own_metric(name: str, config: Mapping[str, Any]) -> bool:
+    """Whether it is among `metrics`, or may be one that the user's module logs and that names no error."""
+    if name.startswith("validation/") and name.split("/")[1] in (config.get("metrics") or ()):
+        return True
+    return is_target(config.get("model")) and not any(word in name for word in _ERRORS)
 
 
 def _higher_is_better(metric: str) -> bool:

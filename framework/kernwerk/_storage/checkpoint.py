@@ -1,7 +1,7 @@
 """The checkpoint file. It holds tensors and primitives only, so that loading it runs no code from it."""
 
 import zipfile
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
@@ -109,7 +109,7 @@ def write_checkpoint(path: Path, content: Mapping[str, Any], outdated: Iterable[
 
 def is_plain(value: Any) -> bool:
     """Whether a checkpoint that holds this would load."""
-    if type(value) in (dict, OrderedDict):
+    if type(value) in (dict, OrderedDict, Counter):
         return all(map(is_plain, (*value, *value.values())))
     if type(value) in (list, tuple, set):
         return all(map(is_plain, value))

@@ -238,15 +238,11 @@ class WarmStart(Callback):
         broadcast_state(module if fsdp_root(module) is None else module.loss, module.problem.ranks)
 
 
-class RunCheckpoint(Callback):
-    """Saves the best model together with the state to resume from.
+class PeriodicCheckpoint(Callback):
+    """Saves before a step, not after one, when validation and other callbacks have yet to run."""
 
-    It saves before a step, not after one, when validation and other callbacks have yet to run. After
-    training, `finish_checkpoint` adds the calibration to the last checkpoint.
-    """
-
-    def __init__(self, file: Path, best: BestModel, ranks: Ranks) -> None:
-        self._file, self._best, self._ranks = file, best, ranks
+    def __init__(self, file: Path, ranks: Ranks) -> None:
+        self._file, self._ranks = file, ranks
         self._is_saving = False
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
@@ -260,8 +256,39 @@ class RunCheckpoint(Callback):
         if batch_idx and batch_idx % (steps * trainer.accumulate_grad_batches) == 0:
             self._save_if_due(trainer)
 
+    def save(self, trainer: Trainer, is_interim: bool = False) -> None:
+        self._is_saving, writer = True, _DirectIO(self._content, is_interim)
+        given, trainer.strategy.checkpoint_io = trainer.strategy.checkpoint_io, writer
+        trainer.save_checkpoint(self._file, weights_only=False)
+        trainer.strategy.checkpoint_io, self._is_saving = given, False
+
+    def _save_if_due(self, trainer: Trainer) -> None:
+        if trainer.global_step and self._ranks.first(self._is_due()):
+            started = time.monotonic()
+            self.save(trainer, is_interim=True)
+            pause = max(_SECONDS_BETWEEN_CHECKPOINTS, (time.monotonic() - started) / _SHARE_FOR_CHECKPOINTS)
+            self._due = time.monotonic() + pause
+
+    def _is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def _content(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """What is written of Lightning's checkpoint."""
+        return checkpoint
+
+
+class RunCheckpoint(PeriodicCheckpoint):
+    """Saves the best model together with the state to resume from.
+
+    After training, `finish_checkpoint` adds the calibration to the last checkpoint.
+    """
+
+    def __init__(self, file: Path, best: BestModel, ranks: Ranks) -> None:
+        super().__init__(file, ranks)
+        self._best = best
+
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
-        self._save(trainer)
+        self.save(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         _drop_unloadable_states(checkpoint["callbacks"])
@@ -270,29 +297,16 @@ class RunCheckpoint(Callback):
             if self._best.best is not None:
                 checkpoint |= {key: self._best.best[key] for key in ("model", "offset", "mean_output")}
 
-    def _save_if_due(self, trainer: Trainer) -> None:
-        if trainer.global_step and self._ranks.first(time.monotonic() >= self._due):
-            started = time.monotonic()
-            self._save(trainer, is_interim=True)
-            pause = max(_SECONDS_BETWEEN_CHECKPOINTS, (time.monotonic() - started) / _SHARE_FOR_CHECKPOINTS)
-            self._due = time.monotonic() + pause
-
-    def _save(self, trainer: Trainer, is_interim: bool = False) -> None:
-        self._is_saving = True
-        given, trainer.strategy.checkpoint_io = trainer.strategy.checkpoint_io, _DirectIO(is_interim)
-        trainer.save_checkpoint(self._file, weights_only=False)
-        trainer.strategy.checkpoint_io, self._is_saving = given, False
-
 
 class _DirectIO(TorchCheckpointIO):
     """Lightning's own writer goes through the system's temporary folder, which may be on a smaller disk."""
 
-    def __init__(self, is_interim: bool) -> None:
-        self._is_interim = is_interim
+    def __init__(self, content: Callable[[dict[str, Any]], dict[str, Any]], is_interim: bool) -> None:
+        self._content, self._is_interim = content, is_interim
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         try:
-            replace_checkpoint(Path(path), checkpoint)
+            replace_checkpoint(Path(path), self._content(checkpoint))
         except FileInUseError:  # Caught here, since the other ranks wait for this one in the caller.
             if not self._is_interim:
                 raise
@@ -315,11 +329,11 @@ class Resume(Callback):
         self._checkpoint = checkpoint
 
     @contextmanager
-    def ckpt_path(self, module: SolverModule) -> Iterator[Path]:
+    def ckpt_path(self, module: Any) -> Iterator[Path]:
         """A file for `Trainer.fit`, on this rank's own machine."""
         # trainer.max_time applies to each attempt, or a run that has used it up could never resume.
         callbacks = {name: state for name, state in self._checkpoint["callbacks"].items() if name != "Timer"}
-        loops = {"fit_loop": _fit_loop(module, self._checkpoint["global_step"])}
+        loops = {"fit_loop": self._fit_loop(module)}
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "last.ckpt")
             write_checkpoint(path, self._checkpoint | {"loops": loops, "callbacks": callbacks})
@@ -335,29 +349,28 @@ class Resume(Callback):
         if module.position[1] == 0:
             trainer.fit_loop.epoch_loop.on_iteration_done()
 
+    def _fit_loop(self, module: Any) -> dict[str, Any]:
+        """Lightning's loop counters, as they are between two steps.
 
-def _fit_loop(module: SolverModule, steps: int) -> dict[str, Any]:
-    """Lightning's loop counters, as they are between two steps.
+        The stored ones depend on the hook in which they were saved, and would repeat or skip a batch.
+        """
+        (epoch, done), steps = module.position, self._checkpoint["global_step"]
+        stepped = loop_progress(steps, 0, ("ready", "completed"))
+        zeroed = loop_progress(steps, 0, ("ready", "started", "completed"))
+        return {
+            "epoch_progress": loop_progress(epoch, epoch),
+            "epoch_loop.state_dict": {"_batches_that_stepped": steps},
+            "epoch_loop.batch_progress": loop_progress(epoch * module.plan.batches + done, done)
+            | {"is_last_batch": False},
+            "epoch_loop.automatic_optimization.optim_progress": {
+                "optimizer": {"step": stepped, "zero_grad": zeroed}
+            },
+            "epoch_loop.manual_optimization.optim_step_progress": stepped,
+        }
 
-    The stored ones depend on the hook in which the checkpoint was saved, and would repeat or skip a batch.
-    """
-    epoch, done = module.position
 
-    def progress(total: int, current: int, counters: tuple[str, ...] = _COUNTERS) -> dict[str, Any]:
-        return {"total": dict.fromkeys(counters, total), "current": dict.fromkeys(counters, current)}
-
-    stepped = progress(steps, 0, ("ready", "completed"))
-    zeroed = progress(steps, 0, ("ready", "started", "completed"))
-    return {
-        "epoch_progress": progress(epoch, epoch),
-        "epoch_loop.state_dict": {"_batches_that_stepped": steps},
-        "epoch_loop.batch_progress": progress(epoch * module.plan.batches + done, done)
-        | {"is_last_batch": False},
-        "epoch_loop.automatic_optimization.optim_progress": {
-            "optimizer": {"step": stepped, "zero_grad": zeroed}
-        },
-        "epoch_loop.manual_optimization.optim_step_progress": stepped,
-    }
+def loop_progress(total: int, current: int, counters: tuple[str, ...] = _COUNTERS) -> dict[str, Any]:
+    return {"total": dict.fromkeys(counters, total), "current": dict.fromkeys(counters, current)}
 
 
 class Progress(Callback):

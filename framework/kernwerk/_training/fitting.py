@@ -36,6 +36,7 @@ from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
 from kernwerk._prediction.calibration import synthesise_outputs
 from kernwerk._prediction.corrections import Offset, Trend
+from kernwerk._prediction.modules import restore_model
 from kernwerk._prediction.pipeline import describe_preprocessing
 from kernwerk._prediction.predictor import Predictor, pipeline_of
 from kernwerk._registry.components import build
@@ -199,11 +200,33 @@ def fit_prepared(
     return _complete(begun, train(begun.module, begun.options, run, file, resume_from))
 
 
-@dataclass(frozen=True)
-class _Begun:
-    """A fit that is ready for its first step."""
+def complete_trained(
+    weights: dict[str, Any],
+    steps: int,
+    data: PreparedData,
+    parts: Components,
+    options: TrainerOptions,
+    run: Run,
+) -> Fitted:
+    """Build a model from weights that other code has trained, and calibrate it."""
+    from kernwerk._training.loop import TrainingResult
 
-    module: SolverModule
+    metadata, device = _checkpoint_metadata(data, run) | {"trend": None}, options.devices.local
+    model = restore_model(cast(Any, metadata | {"model": weights}), data.dtype, parts.factory, trust=True)
+    samples = data.standardise("train", device)
+    trained = TrainingResult(model.to(device), {"steps": steps}, [], samples.sample(run.seed, run.ranks), {})
+    return _complete(
+        _Fit(parts.loss, parts.solver, metadata, data, samples, options, run, Extras.ALL, None), trained
+    )
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """What it takes to complete a fit after its training."""
+
+    loss: Loss
+    solver: Solver
+    metadata: dict[str, Any]
     data: PreparedData
     #: Standardised, and without any trend.
     samples: Samples
@@ -213,6 +236,13 @@ class _Begun:
     extras: Extras
     #: There is one only if rows depend on each other.
     refitter: Refitter | None
+
+
+@dataclass(frozen=True)
+class _Begun(_Fit):
+    """A fit that is ready for its first step."""
+
+    module: SolverModule
 
 
 def _begin(
@@ -251,12 +281,12 @@ def _begin(
         resume_from=resume_from,
         given=data.given,
     )
-    return _Begun(module, data, samples, options, run, extras, refitter)
+    return _Begun(loss, module.solver, module.metadata, data, samples, options, run, extras, refitter, module)
 
 
-def _complete(begun: _Begun, trained: TrainingResult) -> Fitted:
+def _complete(begun: _Fit, trained: TrainingResult) -> Fitted:
     data, samples, run, extras, refitter = begun.data, begun.samples, begun.run, begun.extras, begun.refitter
-    solver, metadata, device = begun.module.solver, begun.module.metadata, begun.options.devices.local
+    solver, metadata, device = begun.solver, begun.metadata, begun.options.devices.local
 
     # 1. Fit the offset. With it, `content` is a checkpoint that predicts.
     outputs = samples.map_inputs(partial(outputs_of, trained.model), run.ranks)
@@ -264,7 +294,7 @@ def _complete(begun: _Begun, trained: TrainingResult) -> Fitted:
         outputs = outputs + samples.map_inputs(Trend(metadata["trend"]).to(device).inside)
     content = metadata | {
         "model": trained.model.state_dict(),
-        "offset": _fit_final_offset(outputs, data, begun.module.loss),
+        "offset": _fit_final_offset(outputs, data, begun.loss),
         "mean_output": outputs.double().mean(0).cpu(),
         "finished": True,
         "solver_figures": trained.solver_metrics,  # The key is part of the checkpoint format.

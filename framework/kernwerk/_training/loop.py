@@ -63,8 +63,8 @@ from kernwerk.lightning._packages import PACKAGES, REQUIRED, Package, converted,
 from kernwerk.utils import as_list, warn
 
 _ONLY_FORWARD = (
-    "The model is a LightningModule, of which a run uses only forward, and neither its steps nor its "
-    "optimisers. To keep those, call the loss in its training_step, under a Trainer of your own."
+    "The model is a LightningModule, of which this fit uses only forward, and neither its steps nor its "
+    "optimisers. A new run of `kernwerk train` keeps those, if model._target_ has a training_step."
 )
 
 _UNSUPPORTED_CALLBACKS = {
@@ -138,7 +138,8 @@ def make_module(
     given: Data | None = None,
 ) -> SolverModule:
     """Plan the steps on standardised samples, and start the solver. Each checkpoint includes `metadata`."""
-    if isinstance(getattr(model, "module", None), either(LightningModule)):
+    is_chosen = run.config.get("model", {}).get("own_steps") is False
+    if isinstance(getattr(model, "module", None), either(LightningModule)) and not is_chosen:
         warn(_ONLY_FORWARD)
     leave_eval_mode(model)
     solver.adapt_to_size(len(samples), model, loss)
@@ -406,23 +407,30 @@ def _shards_parameters(strategy: Any) -> bool:
     return isinstance(strategy, either(FSDPStrategy)) or str(strategy).startswith("fsdp")
 
 
-def _choose_strategy(given: Any, module: SolverModule) -> str | Strategy:
-    count = module.problem.ranks.count
+def check_strategy(given: Any, ranks: int) -> bool:
+    """Whether the user's strategy is to be taken as it is. If not, it is the name "auto" or one of DDP's."""
     if isinstance(given, str) and given.startswith(("auto", "ddp")):
-        if count == 1:
-            return "auto"
-        # The variants of DDP differ in how they start ranks. Parameters may be unused: a learnable
-        # bandwidth is, during the warm start. Synced batch statistics leave no buffer to broadcast.
-        return _DDP(find_unused_parameters=True, broadcast_buffers=not module.sync_batchnorm)
+        return False
     if not (_shards_parameters(given) or isinstance(given, either(DDPStrategy))):
         raise KernwerkError(
             f"trainer.strategy is {given!r}, but must be auto, ddp or fsdp, or the _target_ of a DDPStrategy "
             "or an FSDPStrategy."
         )
-    if count == 1:
+    if ranks == 1:
         raise KernwerkError(
             "This trainer.strategy needs several ranks. Add trainer.devices=2, or leave it out."
         )
+    return True
+
+
+def _choose_strategy(given: Any, module: SolverModule) -> str | Strategy:
+    count = module.problem.ranks.count
+    if not check_strategy(given, count):
+        if count == 1:
+            return "auto"
+        # The variants of DDP differ in how they start ranks. Parameters may be unused: a learnable
+        # bandwidth is, during the warm start. Synced batch statistics leave no buffer to broadcast.
+        return _DDP(find_unused_parameters=True, broadcast_buffers=not module.sync_batchnorm)
     if not module.automatic_optimization:
         raise KernwerkError("This solver shares out its work without gradients. Use trainer.strategy=ddp.")
     if _shards_parameters(given) and any(p.requires_grad for p in module.loss.parameters()):

@@ -67,7 +67,7 @@ class PreparedData:
 
     def standardise(self, name: str, device: torch.device) -> Samples:
         """A split in memory is standardised and moved to the device; a lazy one, batch by batch."""
-        return self.splits[name]._convert(partial(self._standardise_batch, device))
+        return self.splits[name]._convert(partial(self.standardise_batch, device))
 
     def standardise_targets(self, targets: torch.Tensor) -> torch.Tensor:
         """The (n, outputs) targets, with classes one-hot."""
@@ -81,7 +81,7 @@ class PreparedData:
             )
         return self.targets.apply(targets, self.dtype)
 
-    def _standardise_batch(self, device: torch.device, batch: Split) -> Split:
+    def standardise_batch(self, device: torch.device, batch: Split) -> Split:
         inputs, targets = self.inputs.apply(batch.inputs, self.dtype), self.standardise_targets(batch.targets)
         weights = None if batch.weights is None else batch.weights.double() / batch.weights.double().mean()
         return replace(batch, inputs=inputs, targets=targets, weights=weights).to(device)

@@ -34,14 +34,21 @@ def _read_beginning(folder: Path) -> tuple[dict[str, Any], bool]:
     return config, stored.get("began_before_format_4", True)
 
 
-def checkpoint_to_resume(run: Run, data: PreparedData) -> dict[str, Any] | None:
+def began_with_forward(run: Run) -> bool:
+    """Whether a resumed run has used only its module's `forward`, as all runs of earlier releases did."""
+    stored = run.ranks.on_first(partial(_read_beginning, run.folder))[0] if run.resume else None
+    return bool(stored and not stored["model"].get("own_steps"))
+
+
+def checkpoint_to_resume(run: Run, data: PreparedData | None) -> dict[str, Any] | None:
+    """`data` is None if the run passes the user's batches on unread."""
     if not run.resume:
         return None
     if not (run.folder / CHECKPOINT).exists():
         warn(f"{run.folder} has no checkpoint, so the run starts anew.")
         return None
     stored = read_checkpoint(run.folder)
-    if stored["fingerprint"] != data.fingerprint:
+    if data and stored["fingerprint"] != data.fingerprint:
         raise KernwerkError(
             f"The training rows or columns are not those of the run in {run.folder}. Restore the data, "
             "or start anew with overwrite=true in place of resume=true."

@@ -1,7 +1,9 @@
 """The task `train`: prepare the data, fit, evaluate and report."""
 
+from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from kernwerk._data.batches import ONE_TENSOR
@@ -21,6 +23,7 @@ from kernwerk._training.chosen import with_chosen
 from kernwerk._training.evaluation import evaluate
 from kernwerk._training.fitting import Components, fit_prepared
 from kernwerk._training.options import TrainerOptions, check_compatible
+from kernwerk._training.own_steps import OWN_KEYS, find_own_module, may_have_own_steps, train_own_steps
 from kernwerk._training.preparation import prepare
 from kernwerk._training.report import make_result
 from kernwerk._training.resuming import checkpoint_to_resume, finish_checkpoint, restore_earlier_defaults
@@ -42,6 +45,8 @@ class Train(Task):
     divisible = True
     lists_all_files = True
     identity_keys = (*Task.identity_keys, "trainer.precision")
+    # The last ones are what a module with its own steps is likely to log.
+    objectives = (*Task.objectives, "val_loss", "val/loss", "validation_loss")
 
     def __init__(
         self,
@@ -58,21 +63,32 @@ class Train(Task):
             raise KernwerkError(
                 "Both callbacks and trainer.callbacks are set. Name them all under callbacks."
             )
-        self._options = TrainerOptions.parse(trainer | ({"callbacks": callbacks} if callbacks else {}))
+        self._keys = trainer | ({"callbacks": callbacks} if callbacks else {})
+        # Whether these keys have an effect is known only once the model is.
+        undecided = OWN_KEYS if may_have_own_steps(model) else ()
+        self._options = TrainerOptions.parse({k: v for k, v in self._keys.items() if k not in undecided})
         self._dataset, self._components = data, Components(model, loss, solver, build_metrics(metrics))
 
     def run(self, run: Run) -> Result:
         ranks, file = run.ranks, run.folder / CHECKPOINT
         dataset, parts, is_format_3 = self._components_for(run)
         forward = ONE_TENSOR if is_format_3 else forward_of(parts.factory)
-        with open_data(dataset, run.seed, ranks, forward) as loaded:
+        with ExitStack() as stack:
+            load = cache(lambda: stack.enter_context(open_data(dataset, run.seed, ranks, forward)))
+            module = find_own_module(parts.factory, load, run)
+            if module is not None:
+                keys = {key: self._keys[key] for key in OWN_KEYS if self._keys.get(key) is not None}
+                options = replace(self._options, keys=self._options.keys | keys)
+                return train_own_steps(module, dataset, load, parts, options, run)
+            options = TrainerOptions.parse(self._keys) if may_have_own_steps(parts.factory) else self._options
+
             # 1. Check the data, hold out validation rows, and fit the scalers.
-            given = replace(loaded, cv=FORMAT_3) if is_format_3 else loaded
-            data = prepare(given, parts.loss, parts.solver, self._options.dtype, run.seed, ranks)
+            given = replace(load(), cv=FORMAT_3) if is_format_3 else load()
+            data = prepare(given, parts.loss, parts.solver, options.dtype, run.seed, ranks)
 
             # 2. Build the model, train it under Lightning, and calibrate it.
             resume_from = ranks.first(checkpoint_to_resume(run, data) if ranks.index == 0 else None)
-            fitted = fit_prepared(data, parts, self._options, run, file, resume_from)
+            fitted = fit_prepared(data, parts, options, run, file, resume_from)
             if ranks.index == 0:
                 finish_checkpoint(file, fitted.content)
 

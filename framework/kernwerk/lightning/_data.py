@@ -72,13 +72,8 @@ class KernwerkDataModule(BaseDataModule):
 
     def val_dataloader(self) -> "_Loader":
         assert self.validation is not None
-        size = max(self.validation._eval_batch_size, self._loss().min_batch_size)
-        # Large batches are faster, but `limit_val_batches` is meant in batches of the training size.
         limit = self.trainer.limit_val_batches if self.trainer else 1.0
-        if self.batch_size and (isinstance(limit, int) or limit < 1):
-            size = self.batch_size
-        plan = BatchPlan(self.validation, size, self._loss(), seed=None)
-        return _Loader(plan, self._open("validation", self.validation), lambda: (0, 0))
+        return self._held_out_loader("validation", self.validation, limit)
 
     def teardown(self, stage: str) -> None:
         for reader in self._readers.values():
@@ -87,6 +82,14 @@ class KernwerkDataModule(BaseDataModule):
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")
+
+    def _held_out_loader(self, name: str, samples: Samples, limit: float) -> "_Loader":
+        size = max(samples._eval_batch_size, self._loss().min_batch_size)
+        # Large batches are faster, but the Trainer's `limit` is meant in batches of the training size.
+        if self.batch_size and (isinstance(limit, int) or limit < 1):
+            size = self.batch_size
+        plan = BatchPlan(samples, size, self._loss(), seed=None)
+        return _Loader(plan, self._open(name, samples), lambda: (0, 0))
 
     def _open(self, name: str, samples: Samples) -> Callable[[Epoch], Iterator[Split]]:
         """The function that reads this rank's batches. Its workers, if any, live until `teardown`."""

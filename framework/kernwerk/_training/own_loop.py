@@ -1,0 +1,393 @@
+"""Fits and tests a LightningModule that has its own steps, under the Trainer of its own package.
+
+`fit_and_test` has the steps. The callbacks here only watch, save and resume: the module, its batches and its
+random numbers are those of a plain `Trainer.fit`.
+"""
+
+import math
+import random
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.callbacks import Timer
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.utils.data import IterableDataset
+from torch.utils.hooks import RemovableHandle
+
+from kernwerk._data.dataset import defines, is_data_module
+from kernwerk._data.lazy import Samples
+from kernwerk._data.reading import CPU
+from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.data import Split
+from kernwerk._interfaces.task import Run
+from kernwerk._storage.checkpoint import Checkpoint, is_plain
+from kernwerk._storage.folder import CHECKPOINT
+from kernwerk._training.callbacks import PeriodicCheckpoint, Resume, loop_progress
+from kernwerk._training.loop import (
+    KeepSigterm,
+    check_strategy,
+    compiled,
+    isolate_trainer,
+    open_trainer,
+    trainer_arguments,
+)
+from kernwerk._training.options import TrainerOptions
+from kernwerk._training.preparation import PreparedData
+from kernwerk.lightning import KernwerkDataModule
+from kernwerk.lightning._packages import converted, either, package_of
+from kernwerk.utils import warn
+
+# Only a checkpoint between two epochs resumes exactly. An epoch that takes longer is also saved on its way.
+_LONG_EPOCH_SECONDS = 600.0
+# The entries of a checkpoint that stay of use without some of their items.
+_DIVISIBLE = ("state_dict", "callbacks", "hyper_parameters", "datamodule_hyper_parameters")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    steps: int
+    #: By logged name, the steps and the values.
+    curves: dict[str, tuple[list[float], list[float]]]
+    #: What `test_step` has logged.
+    tested: dict[str, float]
+    #: A step was seen to call `forward` with other tensors than its batch's.
+    changes_inputs: bool
+    is_stream: bool
+
+
+def fit_and_test(
+    module: Any,
+    batches: Any,
+    options: TrainerOptions,
+    run: Run,
+    metadata: dict[str, Any],
+    resume_from: dict[str, Any] | None,
+) -> Outcome:
+    """`batches` is a data module, a loader, or None if the module has loaders. Checkpoints get `metadata`."""
+    _check_checkpoint_keys(module, metadata)
+    history, inputs, package = _History(), _InputCheck(), package_of(module)
+    saving, resume = _OwnCheckpoint(run, history, metadata), resume_from and _OwnResume(resume_from)
+    builtin = [KeepSigterm(), *([resume] if resume else []), history, inputs, saving]
+    datamodule, loader = (batches, None) if is_data_module(batches) else (None, batches)
+    began_at = resume_from["training"]["position"] if resume_from else (0, 0)
+    with isolate_trainer(run.ranks), resume.ckpt_path(module) if resume else nullcontext() as ckpt_path:
+        if isinstance(datamodule, PreparedDataModule):  # The run has made that loader, not the user.
+            warnings.filterwarnings("ignore", ".*but have no `validation_step`")
+        arguments = _own_arguments(options, run, began_at[0])
+        with (
+            open_trainer(arguments, builtin, _OwnProgress(run.progress), package) as trainer,
+            converted([datamodule], package),
+        ):
+            with compiled(module, "training_step", options.compile):
+                trainer.fit(module, loader, datamodule=datamodule, ckpt_path=ckpt_path, weights_only=True)
+            if history.position == (0, 0):
+                raise KernwerkError("The trainer keys or the data allowed no step. Raise their limits.")
+            if history.position != began_at:
+                saving.save(trainer)  # Only now, since a callback may set the weights when training ends.
+            tested = _test(trainer, module, datamodule)
+    loaders = _leaves(trainer.train_dataloader)
+    is_stream = any(isinstance(getattr(each, "dataset", None), IterableDataset) for each in loaders)
+    return Outcome(trainer.global_step, history.curves, tested, inputs.are_changed, is_stream)
+
+
+def _own_arguments(options: TrainerOptions, run: Run, epochs_done: int) -> dict[str, Any]:
+    keys = trainer_arguments(options, run)
+    strategy = keys.get("strategy", "auto")
+    if not check_strategy(strategy, run.ranks.count):
+        # The variants of DDP also differ in how they start ranks, which are running already.
+        variant = "ddp_find_unused_parameters_true" if strategy.endswith("true") else "ddp"
+        strategy = "auto" if run.ranks.count == 1 else variant
+    if 0 <= keys.get("max_epochs", -1) < epochs_done:  # Lightning would refuse a run that is simply done.
+        keys["max_epochs"] = epochs_done
+    return keys | {"strategy": strategy}
+
+
+def _test(trainer: Trainer, module: Any, datamodule: Any) -> dict[str, float]:
+    """Run `test_step`, if there is one. With Kernwerk's data, each name begins with that of its split."""
+    if not defines(module, "test_step"):
+        return {}
+    found: dict[str, float] = {}
+    if isinstance(datamodule, PreparedDataModule):
+        for split in datamodule.tests:
+            datamodule.tested = split
+            (values,) = trainer.test(module, datamodule=datamodule, verbose=False) or [{}]
+            found |= {f"{split}/{name}": value for name, value in values.items()}
+    elif defines(module, "test_dataloader") or defines(datamodule, "test_dataloader"):
+        for values in trainer.test(module, datamodule=datamodule, verbose=False):
+            found |= values
+    return found
+
+
+class PreparedDataModule(KernwerkDataModule):
+    """Kernwerk's data as standardised `(inputs, targets)`, with classes as indices."""
+
+    #: The split that `test_dataloader` serves.
+    tested: str
+
+    def __init__(self, data: PreparedData, batch_size: int | None, seed: int) -> None:
+        splits = {name: split._convert(partial(_for_step, data)) for name, split in data.splits.items()}
+        super().__init__(
+            splits.pop("train"), splits.pop("validation", None), batch_size=batch_size, seed=seed
+        )
+        self.tests: dict[str, Samples] = splits
+
+    def test_dataloader(self) -> Any:
+        return self._held_out_loader(self.tested, self.tests[self.tested], self.trainer.limit_test_batches)  # type: ignore[union-attr]
+
+
+def _for_step(data: PreparedData, batch: Split) -> Split:
+    ready = replace(data.standardise_batch(CPU, batch), groups=None)
+    return replace(ready, targets=batch.targets) if data.shape.classification else ready
+
+
+def _leaves(nested: Any) -> Iterator[Any]:
+    """The items of a batch, or the loaders of a collection."""
+    if isinstance(nested, Mapping | list | tuple):
+        for part in nested.values() if isinstance(nested, Mapping) else nested:
+            yield from _leaves(part)
+    else:
+        yield nested
+
+
+# Watching
+
+
+class _History(Callback):
+    """Keeps what the module logs, after each validation and each epoch, and how far training has come."""
+
+    def __init__(self) -> None:
+        self.curves: dict[str, tuple[list[float], list[float]]] = {}
+        #: The epoch, and how many of its batches are done.
+        self.position = (0, 0)
+        self._seen: dict[str, Tensor] = {}
+
+    def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
+        self._record(trainer)  # At an epoch's end, the module's own hook would be yet to log.
+        self.position = max(self.position, (trainer.current_epoch, 0))
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
+        is_last = trainer.is_last_batch or index + 1 == trainer.num_training_batches
+        self.position = (trainer.current_epoch + 1, 0) if is_last else (trainer.current_epoch, index + 1)
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._record(trainer)
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        self._record(trainer)
+
+    def _record(self, trainer: Trainer) -> None:
+        for name, value in trainer.callback_metrics.items():
+            if value is not self._seen.get(name) and torch.as_tensor(value).numel() == 1:
+                self._seen[name] = value  # Lightning keeps a value until it is logged again.
+                steps, values = self.curves.setdefault(name, ([], []))
+                if steps[-1:] == [trainer.global_step]:
+                    del steps[-1], values[-1]
+                steps.append(trainer.global_step)
+                values.append(float(value))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"curves": self.curves, "position": self.position}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update(state_dict)
+
+
+class _InputCheck(Callback):
+    """Sees whether the first steps call `forward` with their batch's own tensors, as `predict` would.
+
+    Validation has the last word, since a training step may augment its inputs.
+    """
+
+    def __init__(self) -> None:
+        self._changed: dict[str, bool] = {}
+        self._hooks: list[RemovableHandle] = []
+
+    @property
+    def are_changed(self) -> bool:
+        return self._changed.get("validation", self._changed.get("train", False))
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
+        if index == 0:
+            self._watch("train", module, batch)
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, module: Any, batch: Any, index: int, *_: Any
+    ) -> None:
+        if index == 0:
+            self._watch("validation", module, batch)
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        self.on_train_batch_end()
+
+    def _watch(self, stage: str, module: Any, batch: Any) -> None:
+        if stage not in self._changed:
+            given = [each.flatten().clone() for each in _leaves(batch) if isinstance(each, Tensor)]
+            hook = torch.compiler.disable(partial(self._compare, stage, given))
+            self._hooks.append(module.register_forward_pre_hook(hook, with_kwargs=True))
+
+    def _compare(self, stage: str, given: list[Tensor], module: Any, *arguments: Any) -> None:
+        passed = [each.flatten() for each in _leaves(arguments) if isinstance(each, Tensor)]
+        if passed and given:
+            is_same = all(any(each.equal(other.to(each)) for other in given) for each in passed)
+            self._changed[stage] = self._changed.get(stage, True) and not is_same
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._changed
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._changed = state_dict
+
+
+class _OwnProgress(Callback):
+    def __init__(self, show: Callable[[int, int | None, str], None]) -> None:
+        self._show = show
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        # Batches, because each optimiser of a module counts as a step.
+        done, total = (
+            trainer.fit_loop.total_batch_idx + 1,
+            trainer.num_training_batches * (trainer.max_epochs or -1),
+        )
+        if trainer.max_steps > 0:
+            done, total = trainer.global_step, trainer.max_steps
+        self._show(done, int(total) if 0 < total < math.inf else None, f"epoch {trainer.current_epoch + 1}")
+
+
+# Saving and resuming
+
+
+def _check_checkpoint_keys(module: Any, metadata: dict[str, Any]) -> None:
+    added: dict[str, Any] = defaultdict(dict)
+    with suppress(Exception):  # The hook may need what only training makes.
+        module.on_save_checkpoint(added)
+    for key in added.keys() & {*metadata, *Checkpoint.__annotations__, "training"}:
+        raise KernwerkError(
+            f"{type(module).__name__}.on_save_checkpoint stores {key!r}, as a run does. Rename that key."
+        )
+
+
+class _OwnCheckpoint(PeriodicCheckpoint):
+    """Saves between epochs, with every rank's random streams."""
+
+    def __init__(self, run: Run, history: _History, metadata: dict[str, Any]) -> None:
+        super().__init__(run.folder / CHECKPOINT, run.ranks)
+        self._history, self._metadata = history, metadata
+
+    def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
+        self._is_long_from = time.monotonic() + _LONG_EPOCH_SECONDS
+        super().on_train_epoch_start(trainer, module)
+
+    def _is_due(self) -> bool:
+        is_between_epochs = self._history.position[1] == 0
+        return super()._is_due() and (is_between_epochs or time.monotonic() >= self._is_long_from)
+
+    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        if not self._is_saving:  # The files of a `ModelCheckpoint` stay plain.
+            return
+        if any(each.isnan().any() for each in module.parameters() if not is_lazy(each)):
+            raise KernwerkError(
+                f"Training diverged to NaN by step {trainer.global_step}. Lower the learning rate."
+            )
+        timers = (each for each in trainer.callbacks if isinstance(each, either(Timer)))  # type: ignore[attr-defined]
+        is_out_of_time = any((each.time_remaining() or 0) < 0 for each in timers)
+        checkpoint |= self._metadata
+        checkpoint["training"] = {
+            "steps": trainer.global_step,
+            "position": self._history.position,
+            "solved": trainer.should_stop and not is_out_of_time,
+            "random": self._ranks.collect(_random_state(trainer)),
+        }
+
+    def _content(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Only what loads without running code. The module's hook has had its turn by now."""
+        return _keep_plain(checkpoint)
+
+
+def _keep_plain(entries: Mapping[str, Any], parent: str = "") -> dict[str, Any]:
+    kept = {}
+    for key, value in entries.items():
+        if is_plain(value := _as_builtin(value)):
+            kept[key] = value
+        elif key in _DIVISIBLE and not parent:
+            kept[key] = _keep_plain(value, f"{key}.")
+        else:
+            advice = (
+                "Pass it to load_from_checkpoint." if "hyper" in parent else "A resumed run lacks it too."
+            )
+            warn(f"{CHECKPOINT} holds only tensors and primitives, so it lacks {parent}{key}. {advice}")
+    return kept
+
+
+def _as_builtin(value: Any) -> Any:
+    """With NumPy's scalars, such as a scheduler may compute, and special mappings as Python's own."""
+    if is_plain(value):
+        return value
+    if isinstance(value, Mapping):
+        return {key: _as_builtin(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_builtin, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _generators(trainer: Trainer) -> list[torch.Generator]:
+    """torch's own, and those that the training loaders were given."""
+    loaders = [*_leaves(trainer.train_dataloader)]
+    owners = *loaders, *(getattr(each, "sampler", None) for each in loaders)
+    found = [torch.default_generator, *(getattr(each, "generator", None) for each in owners)]
+    device = trainer.strategy.root_device
+    found += [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    return [each for each in found if isinstance(each, torch.Generator)]
+
+
+def _random_state(trainer: Trainer) -> dict[str, Any]:
+    kind, keys, *rest = np.random.get_state()
+    states = [each.get_state() for each in _generators(trainer)]
+    return {"python": random.getstate(), "numpy": (kind, np.asarray(keys).tolist(), *rest), "torch": states}
+
+
+class _OwnResume(Resume):
+    def __init__(self, checkpoint: dict[str, Any]) -> None:
+        super().__init__(checkpoint)
+        self._state, self._has_begun = checkpoint["training"], False
+        for key in {"optimizer_states", "lr_schedulers"} - checkpoint.keys():
+            raise KernwerkError(f"This run cannot be resumed, since its checkpoint could not hold {key}.")
+
+    def _fit_loop(self, module: Any) -> dict[str, Any]:
+        stored, (epoch, done) = self._checkpoint["loops"]["fit_loop"], self._state["position"]
+        batches = loop_progress(stored["epoch_loop.batch_progress"]["total"]["completed"], done)
+        return {key: value for key, value in stored.items() if "val_loop" not in key} | {
+            "epoch_progress": loop_progress(epoch, epoch),
+            "epoch_loop.batch_progress": batches | {"is_last_batch": False},
+        }
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        trainer.should_stop |= self._state["solved"]
+        # A loop that does not know of the restart makes its loader's iterator anew, as in any later epoch.
+        trainer.fit_loop.on_iteration_done()
+        trainer.fit_loop.epoch_loop.on_iteration_done()
+        trainer.fit_loop.epoch_loop.restarting = self._state["position"][1] > 0
+
+    def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
+        if self._has_begun or trainer.global_rank >= len(self._state["random"]):  # It is a further rank.
+            return
+        self._has_begun, state = True, self._state["random"][trainer.global_rank]
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        for generator, stored in zip(_generators(trainer), state["torch"], strict=False):
+            if stored.shape == generator.get_state().shape:  # Or it is another kind of device's.
+                generator.set_state(stored)

@@ -1,0 +1,160 @@
+"""A user's Lightning project, which knows nothing of Kernwerk. It is written for the package `lightning`."""
+
+import os
+import random
+import signal
+from functools import partial
+
+import lightning
+import numpy as np
+import pytorch_lightning
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, random_split
+
+
+def rows(count=96):
+    x = torch.randn(count, 3, generator=torch.Generator().manual_seed(1))
+    return TensorDataset(x, 50 + x[:, :1] - x[:, 1:2])
+
+
+def signs():
+    x = rows().tensors[0]
+    return TensorDataset(x, (x[:, :1] > 0).float())
+
+
+def loader():
+    return DataLoader(rows(), 16, shuffle=True, generator=torch.Generator().manual_seed(2))
+
+
+class Rows(pytorch_lightning.LightningDataModule):
+    """Of the other package than the modules. With `seed=None` it draws its split."""
+
+    def __init__(self, seed=3):
+        super().__init__()
+        self.seed = seed
+
+    def setup(self, stage):
+        generator = torch.default_generator if self.seed is None else torch.Generator().manual_seed(self.seed)
+        self.parts = random_split(rows(), [64, 16, 16], generator)
+
+    def teardown(self, stage):
+        self.parts = None
+
+    def train_dataloader(self):
+        return DataLoader(self.parts[0], 16, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(self.parts[1], 16)
+
+    def test_dataloader(self):
+        return DataLoader(self.parts[2], 16)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        while True:
+            yield from rows()
+
+
+class Steps:
+    """Every random stream, the scheduler and the module's own state in the checkpoint affect its weights."""
+
+    def __init__(self, lr=0.05, inputs=3, outputs=1, dropout=0.2):
+        super().__init__()
+        self.save_hyperparameters()
+        layers = nn.Flatten(), nn.Linear(inputs, 16), nn.Dropout(dropout), nn.Tanh(), nn.Linear(16, outputs)
+        self.network, self.epochs = nn.Sequential(*layers), 0
+
+    def forward(self, x):
+        return self.network(x)
+
+    def error(self, batch):
+        x, y = batch
+        return (functional.mse_loss if y.is_floating_point() else functional.cross_entropy)(self(x), y)
+
+    def training_step(self, batch):
+        loss = self.error(batch)
+        self.log("train_loss", loss, on_step=False, on_epoch=True)
+        return loss * (self.epochs + random.random() + np.random.rand())
+
+    def on_train_epoch_end(self):
+        self.epochs += 1
+        self.log("epochs", float(self.epochs))
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.error(batch), sync_dist=True)
+
+    def test_step(self, batch):
+        self.log("test_loss", self.error(batch), sync_dist=True)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), self.hparams.lr)
+        return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: np.exp(-epoch / 9))]
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["epochs"] = self.epochs
+
+    def on_load_checkpoint(self, checkpoint):
+        self.epochs = checkpoint["epochs"]
+
+
+class Net(Steps, lightning.LightningModule):
+    pass
+
+
+class OtherNet(Steps, pytorch_lightning.LightningModule):
+    pass
+
+
+def net_for(shape):
+    return Net(inputs=shape.n_features, outputs=shape.n_outputs)
+
+
+class Rescales(Net):
+    def error(self, batch):
+        return super().error((batch[0] / 2, batch[1]))
+
+
+class StoresConfig(Net):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["config"] = {}
+
+
+class Adversaries(lightning.LightningModule):
+    """It has two optimisers, its own loader of unlabelled dictionaries, and an object as a setting."""
+
+    def __init__(self, optimizer=partial(torch.optim.Adam, lr=0.01), width=4):  # noqa: B008
+        super().__init__()
+        self.save_hyperparameters()
+        self.automatic_optimization = False
+        self.maker, self.judge = nn.Linear(width, 3), nn.Linear(3, 1)
+
+    def train_dataloader(self):
+        return DataLoader([{"real": x, "name": "row"} for x, _ in rows(48)], 16, shuffle=True)
+
+    def training_step(self, batch):
+        assert batch["name"] == ["row"] * len(batch["real"])
+        for optimizer, sign in zip(self.optimizers(), (1, -1), strict=True):
+            with optimizer.toggle_model():
+                fake = self.maker(torch.randn(16, self.hparams.width))
+                gap = self.judge(batch["real"]).tanh().mean() - self.judge(fake).tanh().mean()
+                optimizer.zero_grad()
+                self.manual_backward(sign * gap)
+                optimizer.step()
+        self.log_dict({"gap": gap, "undefined": float("nan")})
+
+    def configure_optimizers(self):
+        return [self.hparams.optimizer(part.parameters()) for part in (self.maker, self.judge)]
+
+
+class Stop(lightning.Callback):
+    """Sends its process a signal inside an epoch."""
+
+    def __init__(self, name="SIGTERM", epoch=2):
+        self.name, self.epoch = name, epoch
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        if (trainer.current_epoch, index) == (self.epoch, 1):
+            os.kill(os.getpid(), getattr(signal, self.name))
