@@ -27,6 +27,7 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
 }
 _MAX_LABELS = 40  # Along one axis.
+_MAX_PRINTED_COUNTS = 20
 _MAX_PRINTED_CELLS, _MAX_PRINTED_COLUMNS = 64, 8  # A larger heat map has no room for its numbers.
 _MAX_MARKED_POINTS = 29  # More markers would hide the curve.
 _MAX_LABEL_LENGTH, _MAX_TITLE_LENGTH = 40, 22
@@ -183,12 +184,22 @@ def _draw_heat_map(figure: Figure, axes: Axes, block: HeatMap) -> None:
     figure.colorbar(
         axes.imshow(values, colours, vmin=lowest, vmax=limit, interpolation="none", aspect=aspect)
     )
-    if values.size <= _MAX_PRINTED_CELLS and len(values.T) <= _MAX_PRINTED_COLUMNS:
-        for row, column in np.argwhere(~np.isnan(values)):
+    are_counts = bool((values % 1 == 0).all()) and limit < 1e6
+    fits = values.size <= _MAX_PRINTED_CELLS and len(values.T) <= _MAX_PRINTED_COLUMNS
+    if fits or (are_counts and max(values.shape) <= _MAX_PRINTED_COUNTS):
+        for row, column in np.argwhere(~np.isnan(values) if fits else values):
             value = values[row, column]
             shade = "white" if abs(value) > 0.6 * limit else "black"
-            text = f"{value:.0f}" if value % 1 == 0 and abs(value) < 1e6 else f"{value:.3g}"
-            axes.text(column, row, text, ha="center", va="center", color=shade, fontsize=8)
+            text = f"{value:.0f}" if are_counts else f"{value:.3g}"
+            axes.text(
+                column,
+                row,
+                text,
+                ha="center",
+                va="center",
+                color=shade,
+                fontsize=8 if len(values) <= 12 else 6,
+            )
     if block.marked:
         square = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * (0.46 if len(values) < _MAX_LABELS else 0.7)
         frames = np.array(block.marked)[:, None, ::-1] + square

@@ -89,7 +89,7 @@ class Descent:
         tol: float,
         start: tuple[Tensor, Tensor],
     ) -> None:
-        self._stack, self._targets, self._options = stack, targets, options
+        self._stack, self._targets, self.options = stack, targets, options
         self._lam, self._tol, self._start = lam, tol, start
         self._ridge = RidgeStep(stack, targets, options.ridge_step)
         self._momentum = Momentum()
@@ -119,8 +119,8 @@ class Descent:
         assert self.iterate is not None
         weights, output_kernel = self.iterate.weights, self.iterate.output_kernel
         gram, ridge = self._stack.combine(weights), self._lam * self._targets.rows
-        learns_weights = len(self._stack.scales) > 1 and self._options.learn_weights
-        is_plain_ridge = not learns_weights and self._options.output_step == "fixed"
+        learns_weights = len(self._stack.scales) > 1 and self.options.learn_weights
+        is_plain_ridge = not learns_weights and self.options.output_step == "fixed"
         accuracy = _RIDGE_ACCURACY if is_plain_ridge else min(self._tol, _FINAL_ACCURACY)
         c = self._ridge.solve(gram, weights, output_kernel, ridge, self.iterate.coefficients, accuracy)
         self.iterate = self._evaluate(weights, output_kernel, c, gram @ c)
@@ -128,7 +128,7 @@ class Descent:
 
     def _next_iterate(self, iterate: Iterate) -> Iterate:
         """Try momentum and pruning first. If J would rise, take the plain step, under which it cannot."""
-        options, momentum = self._options, self._momentum
+        options, momentum = self.options, self._momentum
         closed = options.output_step == "closed_form"
         if (options.learn_weights or closed) and (options.accelerate or self._has_pruned_too_much(iterate)):
             weights = momentum.weights(iterate, options) if options.learn_weights else iterate.weights
@@ -149,7 +149,7 @@ class Descent:
 
     def _update_weights_and_output_kernel(self, iterate: Iterate) -> tuple[Tensor, Tensor]:
         """The best η, and then L, for the present component functions. With the next C, J cannot rise."""
-        options, weights, output_kernel = self._options, iterate.weights, iterate.output_kernel
+        options, weights, output_kernel = self.options, iterate.weights, iterate.output_kernel
         moments = iterate.moments
         if options.learn_weights and iterate.traces.any():
             weights = options.penalty.optimal_weights(iterate.weights * iterate.traces.sqrt())
@@ -162,21 +162,21 @@ class Descent:
         return weights, closed_form(refitted, options.tau).to(output_kernel.dtype)
 
     def _prune(self, weights: Tensor, iterate: Iterate) -> Tensor:
-        if not (self._options.prune and self._options.learn_weights):
+        if not (self.options.prune and self.options.learn_weights):
             return weights
-        threshold = self._options.penalty.threshold(iterate.weights, iterate.traces)
+        threshold = self.options.penalty.threshold(iterate.weights, iterate.traces)
         # The further a kernel's trace is below the threshold, the larger the weight at which it is pruned.
         shortfall = (1 - iterate.traces / threshold).clamp_min(0) if threshold else 0
         dead = weights < _PRUNE_SCALE * self._momentum.boldness * shortfall * weights.max().clamp_min(0.1)
-        return torch.where(dead.any(), self._options.penalty.feasible(weights * ~dead), weights)
+        return torch.where(dead.any(), self.options.penalty.feasible(weights * ~dead), weights)
 
     def _has_pruned_too_much(self, iterate: Iterate) -> bool:
-        threshold = self._options.penalty.threshold(iterate.weights, iterate.traces)
+        threshold = self.options.penalty.threshold(iterate.weights, iterate.traces)
         is_missed = (iterate.weights == 0) & (iterate.traces > threshold)
-        return self._options.learn_weights and bool(is_missed.any())
+        return self.options.learn_weights and bool(is_missed.any())
 
     def _solve_coefficients(self, weights: Tensor, output_kernel: Tensor) -> Iterate:
-        options, targets, last = self._options, self._targets, self.iterate
+        options, targets, last = self.options, self._targets, self.iterate
         gram = self._stack.combine(weights)
         accuracy = min(_STEP_ACCURACY, max(last.gap if last else 1, self._tol))
         start = last.coefficients if last else self._guess
@@ -198,7 +198,7 @@ class Descent:
 
         and the right side is linear in η and in L, so that its minimum over either is known.
         """
-        options, penalty, targets, lam = self._options, self._options.penalty, self._targets, self._lam
+        options, penalty, targets, lam = self.options, self.options.penalty, self._targets, self._lam
         ridge = lam * targets.rows
         misfit = targets.values - targets.project(gram_c @ output_kernel)
         moments, traces = symmetric(c.T @ gram_c), self._stack.traces(c, output_kernel)

@@ -141,6 +141,15 @@ class Learner:
         self.history.append({"seconds": seconds, "objective": iterate.objective, **gaps})
         return iterate
 
+    def chosen_settings(self) -> dict[str, Any]:
+        """What the settings came to, once the fit has started."""
+        is_averaged = should_average(self.settings, self._data, self.targets.y)
+        return {
+            "route": self.route.name,
+            "average": is_averaged,
+            "output_step": self._descent.options.output_step,
+        }
+
     def _check_memory(self) -> None:
         self._allowed, self._allowed_each = self._shard.dispatch(_memory_budgets, self.settings.memory_gb)
         self._require_memory(is_averaged=False)

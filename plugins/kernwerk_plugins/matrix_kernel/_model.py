@@ -328,6 +328,9 @@ class BlockDescent(FitSettings, Solver):
             "low_rank": int(learner.route.name == "low_rank"),
         }
 
+    def chosen_settings(self) -> dict[str, Any]:
+        return {} if self._shard.ranks.index else self._learner.chosen_settings()
+
     def held_out_residuals(self) -> tuple[Tensor, Tensor] | None:
         return self._learner.held_out
 

@@ -348,7 +348,7 @@ class Gradient(Solver):
 
     def chosen_settings(self) -> dict[str, Any]:
         model, is_own = self.problem.model, self._make_scheduler is not None
-        chosen: dict[str, Any] = {"lr": _auto_lr(model), "length": f"{self._last_step:,} steps at most"}
+        chosen: dict[str, Any] = {"lr": _auto_lr(model), "length": f"a schedule of {self._last_step:,} steps"}
         chosen |= {"interval": self.scheduler_interval} if is_own else {"schedule": "cosine"}
         if self._stage.penalty:
             return chosen | {"weight_decay": f"a ridge penalty of {self._stage.penalty:.3g}"}

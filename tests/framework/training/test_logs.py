@@ -118,6 +118,17 @@ def test_the_terms_of_a_sum_add_up_under_the_weights_that_were_chosen(kernwerk, 
     )  # The median rule on two standardised columns.
 
 
+def test_the_matrix_kernel_says_what_it_chose(kernwerk, sites, undrawn):
+    command = sites[0].replace(
+        "trainer.max_epochs=3", "data.target=y model=matrix_kernel solver=block_descent"
+    )
+    run = kernwerk(command, "solver.average=false")
+    chosen = yaml.safe_load((run.folder / "csv" / "hparams.yaml").read_text())
+    assert chosen["auto.solver.lam"] == run.metrics["solver/lam"]
+    assert (chosen["auto.solver.route"] == "low_rank") == run.metrics["solver/low_rank"]
+    assert "auto.solver.average" not in chosen
+
+
 def test_a_trainer_of_ones_own_logs_terms_and_groups():
     x, groups = torch.randn(64, 2), torch.arange(64) % 2
     loader = DataLoader(TensorDataset(x, x[:, :1] * groups[:, None], groups), 32)

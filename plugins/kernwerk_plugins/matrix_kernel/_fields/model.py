@@ -113,6 +113,9 @@ class VectorFieldModel(Model):
             raise KernwerkError("points holds NaN or infinity, or masked cells. Leave such rows out.")
         return {name: part.cpu().numpy() for name, part in self.field.parts(x).items()}
 
+    def chosen_settings(self) -> dict[str, Any]:
+        return {"kind": self.field.kind}
+
     def report(self) -> list[Block]:
         field = self.field
         found = zip(field.names, field.weights.tolist(), field.bandwidths.tolist(), strict=True)
@@ -182,6 +185,9 @@ class VectorFieldSolver(FieldSettings, Solver):
 
     def held_out_residuals(self) -> tuple[Tensor, Tensor] | None:
         return self._summary.rows, self._summary.residuals / self._model.target_scale.cpu()
+
+    def chosen_settings(self) -> dict[str, Any]:
+        return {"route": self._summary.route}
 
     def finish(self) -> dict[str, float]:
         summary, field = self._summary, self._model.field
