@@ -39,6 +39,8 @@ _RESIDUAL_LEVEL = 0.001
 _SCREENING_ERRORS = 2
 # Fewer rows give the test little power, and its cost grows with their square.
 _MIN_TESTED_ROWS, _MAX_TESTED_ROWS = 30, 500
+# Testing so many nodes by plain torch takes less time than loading the compiled kernel.
+_FEW_NODES = 20
 # Only a few more lags are tested, because HSIC loses power in high dimensions.
 _EXTRA_LAGS = 2
 # The bandwidths come from every so many rows, as their median would cost more than the test.
@@ -112,12 +114,14 @@ def dependent_effects(model: SparseModel, effects: Sequence[int]) -> list[int]:
     pasts = [each.flatten(1) for each in past.split(sizes, 2)]
     residuals = _standardised(model.residuals[usable]).split(sizes, 1)
 
+    compiles = design.nodes > _FEW_NODES  # In evaluation mode, HSIC on so few rows does without Numba.
+
     def depends(effect: int) -> bool:
         sides = torch.cat([*compress(pasts, is_leading[:, effect].tolist())], 1), residuals[effect]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", KernwerkWarning)  # Constant columns have had their own warning.
             # One bandwidth: a few rows dominate a narrow one, which so strict a level cannot afford.
-            x_kernel, y_kernel = (RBF().fit(side[::_MEDIAN_STRIDE]) for side in sides)
+            x_kernel, y_kernel = (RBF().fit(side[::_MEDIAN_STRIDE]).train(compiles) for side in sides)
             # The unbiased CKA is a correlation over the pairs of rows, and takes a fifth of the test's time.
             pairs = len(usable) * (len(usable) - 3) / 2
             if cka(sides[0], sides[1], x_kernel, y_kernel, "unbiased") * pairs**0.5 < _SCREENING_ERRORS:
