@@ -28,6 +28,7 @@ SECTIONS = [
     "growth",
     "accuracy.hsic",
     "accuracy.shifts",
+    "accuracy.domains",
     "accuracy.dependent_rows",
     "accuracy.feature_losses",
     "accuracy.multi_output",

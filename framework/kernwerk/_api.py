@@ -26,6 +26,7 @@ from kernwerk._prediction.predictor import Predictor, load
 from kernwerk._registry.components import build
 from kernwerk._registry.discovery import register
 from kernwerk._registry.hooks import hookimpl
+from kernwerk._registry.objects import open_dataset
 from kernwerk._storage.checkpoint import read_tensors
 from kernwerk._storage.writing import write_csv
 from kernwerk._tables import Reading, class_indices, find_columns, numeric_columns, read_table
@@ -92,6 +93,7 @@ __all__ = [
     "label_of",
     "load",
     "numeric_columns",
+    "open_dataset",
     "pair_rows",
     "parse_dates",
     "read_table",

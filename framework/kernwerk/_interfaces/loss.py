@@ -58,6 +58,7 @@ class Loss(nn.Module):
         is_squared_error: The loss is a multiple of the squared error, which has closed-form solvers.
         saturates: The loss flattens far from the optimum and has no natural scale. Such a loss gets a warm
             start, and in a sum its `matching_weight`.
+        anneal_steps: The training batches after which the loss takes its final form. Early stopping waits.
     """
 
     spans_batch: bool = False
@@ -74,6 +75,7 @@ class Loss(nn.Module):
     monitored: str | None = None
     is_squared_error: bool = False
     saturates: bool = False
+    anneal_steps: int = 0
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -50,6 +50,7 @@ class Result:
         notes: Sentences to print and report with the summary.
         row_files: The files of `Run.folder` that hold single rows of the data. A logger gets them only on
             request.
+        printed: Tables that are printed after the summary. To report one too, also put it into `blocks`.
     """
 
     title: str
@@ -58,6 +59,7 @@ class Result:
     blocks: list[Block] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     row_files: Sequence[str] = ()
+    printed: Sequence[Table] = ()
 
 
 class Task(ABC):

@@ -190,6 +190,7 @@ def stack_checkpoints(members: Sequence[Mapping[str, Any]], weights: Any) -> dic
             for each in members
         ],
         "weights": weights,
+        "batch_layout": first.get("batch_layout"),
         "inputs": first["inputs"] | {"scale": input_scale},
         "model": {},
         "config": {"model": {"_name_": _STACK, "members": [each["config"]["model"] for each in members]}},

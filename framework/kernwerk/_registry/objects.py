@@ -1,6 +1,7 @@
 """Python objects as components, adapted to Kernwerk's interfaces."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,12 +9,13 @@ from typing import Any
 from torch import nn
 
 from kernwerk._data.batches import ONE_TENSOR, Forward
-from kernwerk._data.dataset import as_dataset
+from kernwerk._data.dataset import Data, Dataset, as_dataset, open_data
 from kernwerk._errors import KernwerkError
 from kernwerk._instantiate import missing_arguments
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.loss import LossAdapter
 from kernwerk._interfaces.model import Model, ModelFactory, ModuleAdapter, as_model
+from kernwerk._interfaces.task import Run
 from kernwerk._registry.hooks import INTERFACES
 
 _ALTERNATIVES = {"model": " or any torch.nn.Module", "loss": " or a function of (prediction, target)"}
@@ -62,6 +64,15 @@ def forward_of(factory: ModelFactory) -> Forward:
     """What the model will take of a batch."""
     is_own = factory.cls is ModuleAdapter and not issubclass(factory.module_class or nn.Module, Model)
     return Forward.of(factory.module_class) if is_own else ONE_TENSOR
+
+
+def open_dataset(data: Dataset, model: ModelFactory, run: Run) -> AbstractContextManager[Data]:
+    """Load a task's data set as `train` does, in a `with` block. All ranks make this call.
+
+    Unlike `Dataset.load`, it gives the inputs that this model takes, and a data module stays set up until
+    the block ends.
+    """
+    return open_data(data, run.seed, run.ranks, forward_of(model))
 
 
 def adapt_object(kind: str, given: Any, path: str) -> Any:

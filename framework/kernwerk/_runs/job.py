@@ -114,6 +114,9 @@ def _run_on_rank_zero(config: dict[str, Any], overridden: list[str], ranks: Rank
             _store(result, config, warning_texts, place)
             tracker.summarise(result)
     terminal.show(result.summary)
+    for table in result.printed:
+        print(f"{table.title}:", flush=True)
+        terminal.show(table)
     print(*result.notes, f"Run folder: {folder}", f"Report:     {folder / REPORT}", sep="\n", flush=True)
 
 

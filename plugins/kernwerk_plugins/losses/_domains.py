@@ -211,7 +211,7 @@ class _AnnealedLoss(_DomainLoss):
 
     def __init__(self, base: Loss | None, weight: float, anneal_steps: int) -> None:
         super().__init__(base, weight)
-        self.anneal_steps = anneal_steps
+        self.anneal_steps = anneal_steps if weight > 1 else 0
         self.register_buffer("batches", torch.tensor(0))
 
     def _combine(self, value: Tensor, penalty: Tensor) -> Tensor:

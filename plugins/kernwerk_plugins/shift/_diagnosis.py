@@ -1,7 +1,7 @@
 """The diagnosis of the recommended method.
 
 It says how its intervals fare in held-out groups, why its error rose, which columns moved, and what a few
-labelled rows of a new group would gain.
+labelled rows of a new group would gain. Causes and columns are found only for a table.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -46,6 +46,7 @@ from kernwerk_plugins.shift._findings import (
     in_time_order,
 )
 from kernwerk_plugins.shift._plan import Fold, FoldPlan, sample
+from kernwerk_plugins.shift._rows import Rows, select
 from kernwerk_plugins.shift._statistics import (
     LEVEL,
     group_weights,
@@ -75,6 +76,8 @@ _COVERAGE_COLUMNS = ["group", "coverage", "width", "random_coverage", "random_wi
 #: The ratio of held-out to random cross-validation error from which a shift is said to matter.
 NOTABLE_RISE = 1.1
 KINDS = ("offset", "inputs", "relation")
+_MARGINS = [f"{name}_margin" for name in ("rise", *KINDS)]
+_RISE_COLUMNS = ["group", "error_without_shift", "rise", *KINDS, "overlap", "separable", *_MARGINS, "cause"]
 #: The cause of a rise whose inputs are too unlike the training rows to be split.
 EXTRAPOLATION = "extrapolation or target"
 # The share of the training rows that shows the error without a shift, and limits on both samples.
@@ -137,20 +140,32 @@ def diagnose(
 
 @dataclass(frozen=True)
 class Evidence:
-    rows: TableRows
+    rows: Rows
     plan: FoldPlan
     outcome: MethodOutcome
-    #: Of all rows. It serves only to compare inputs, so no target leaks through it.
-    encoding: Encoding
+    #: Of all rows of a table. It serves only to compare inputs, so no target leaks through it.
+    encoding: Encoding | None
     seed: int
     #: They divide the tables' rows.
     ranks: Ranks
 
     @cached_property
-    def inputs(self) -> Tensor:
-        """(rows, d), encoded and standardised."""
-        encoded = self.encoding.apply(self.rows.frame, warn=False)
+    def _inputs(self) -> Tensor | None:
+        rows = self.rows
+        if isinstance(rows, TableRows):
+            assert self.encoding is not None
+            encoded = self.encoding.apply(rows.frame, warn=False)
+        elif rows.given.shape.is_flat and not rows.classification:  # Intervals widen with the distance.
+            encoded = torch.cat(
+                [each.load().inputs for each in (rows.given.train, rows.given.target) if each]
+            )
+        else:
+            return None
         return Scaler.of(encoded).apply(encoded, torch.float64)
+
+    def inputs(self, numbers: np.ndarray) -> Tensor | None:
+        """(rows, d), encoded and standardised. Images and the like have none."""
+        return None if self._inputs is None else self._inputs[numbers]
 
     @cached_property
     def target_scaler(self) -> Scaler:
@@ -165,7 +180,7 @@ class Diagnosis:
     #: The control's comes first.
     findings: Sequence[Finding]
     choice: Finding
-    rows: TableRows
+    rows: Rows
     #: For the rows of `held_out_rows`, under a constant prediction.
     constant_errors: np.ndarray
     comparison: pd.DataFrame
@@ -218,7 +233,7 @@ class Diagnosis:
         return metrics
 
 
-def _constant_errors(rows: TableRows, plan: FoldPlan) -> np.ndarray:
+def _constant_errors(rows: Rows, plan: FoldPlan) -> np.ndarray:
     """Each row's error when the training mean, or the most common class, is always predicted."""
     outputs, values, test_rows = len(rows.outputs), rows.values.numpy(), held_out_rows(rows, plan)
     predictions = np.full((len(values), outputs), np.nan)
@@ -236,8 +251,11 @@ def calibrate(predictor: Predictor, evidence: Evidence) -> None:
     targets = (
         np.asarray(rows.outputs, object)[rows.values.numpy()] if rows.classification else rows.values.numpy()
     )
+    numbers, sets = np.arange(len(targets)), cast(np.ndarray | None, plan.sets)
+    if not isinstance(rows, TableRows) and rows.own < len(targets):  # The model has not seen the test set.
+        numbers, sets, held_out = numbers[rows.own :], None, evidence.outcome.shifted[0]
     with warnings.catch_warnings(action="ignore", category=KernwerkWarning):  # The rows have had theirs.
-        predictor.calibrate(rows.frame, targets, held_out, plan.sets)
+        predictor.calibrate(select(rows, numbers), targets[numbers], held_out[numbers], sets)
 
 
 def _coverage_table(evidence: Evidence) -> pd.DataFrame:
@@ -296,17 +314,17 @@ def _test_coverage(
         others = np.union1d(fold.train, fold.spare)
         groups, own = (torch.from_numpy(evidence.plan.sets[v]) if by_group else None for v in (others, known))
         # Within a single group, no distance is like that to another group.
-        inputs = x[known] if groups is None or len(groups.unique()) > 1 else None
+        inputs = x(known) if groups is None or len(groups.unique()) > 1 else None
         calibration = IntervalCalibration.of(
             truth[known] - held,
             inputs,
-            x[others],
+            x(others),
             groups,
             predictions=held,
             training_targets=truth[others],
             held_out_groups=own,
         )
-        lower, upper = calibration.bounds(predictions, x[fold.test], COVERAGE_LEVEL)
+        lower, upper = calibration.bounds(predictions, x(fold.test), COVERAGE_LEVEL)
     values = truth[fold.test]
     covered = ((lower <= values) & (values <= upper)).double().where(~values.isnan(), torch.nan)
     return covered.numpy(), (upper - lower).numpy() / target_units(rows)
@@ -319,6 +337,8 @@ def _rise_table(evidence: Evidence, evaluator: Evaluator) -> pd.DataFrame:
     """
     import pandas as pd
 
+    if not isinstance(evidence.rows, TableRows) or evidence.encoding is None:
+        return pd.DataFrame(columns=_RISE_COLUMNS)
     rows, plan, outcome, table = evidence.rows, evidence.plan, evidence.outcome, []
     folds, source_sizes, without_refit = {}, {}, {}
     for k, fold in enumerate(plan.outer):
@@ -341,16 +361,14 @@ def _rise_table(evidence: Evidence, evaluator: Evaluator) -> pd.DataFrame:
     for k, predictions in by_fold.items():
         numbers, cut = folds[k].test, source_sizes[k]
         residuals = row_residuals(rows, predictions, numbers)
-        x = drop_elapsed_time(evidence.inputs[numbers], evidence.encoding)
+        x = drop_elapsed_time(cast(Tensor, evidence.inputs(numbers)), evidence.encoding)
         groups = plan.groups[numbers[:cut]]
         rise = split_rise(x[:cut], residuals[:cut], x[cut:], residuals[cut:], groups, level)
         total = rise.offset + rise.inputs + rise.relation
         if total > 0:
             without = _moments(residuals[:cut], group_weights(groups)).sum()
             table.append([plan.name(k), without, total, *rise[:5], *rise.margins, ", ".join(rise.causes)])
-    margins = [f"{name}_margin" for name in ("rise", *KINDS)]
-    columns = ["group", "error_without_shift", "rise", *KINDS, "overlap", "separable", *margins, "cause"]
-    return pd.DataFrame(table, columns=columns).sort_values("rise", ascending=False, ignore_index=True)
+    return pd.DataFrame(table, columns=_RISE_COLUMNS).sort_values("rise", ascending=False, ignore_index=True)
 
 
 class Rise(NamedTuple):
@@ -430,6 +448,8 @@ def _movement_table(evidence: Evidence) -> pd.DataFrame:
     from scipy.stats import false_discovery_control
 
     rows, plan = evidence.rows, evidence.plan
+    if not isinstance(rows, TableRows) or evidence.encoding is None:
+        return pd.DataFrame(columns=list(_MOVEMENT_COLUMNS)).astype(_MOVEMENT_COLUMNS)
     frame = rows.frame[list(evidence.encoding.columns)]
     if rows.unlabelled is not None:
         frame = pd.concat([frame, rows.unlabelled[frame.columns]])
@@ -514,8 +534,8 @@ def _adapt(evidence: Evidence, labelled: np.ndarray, rest: np.ndarray) -> np.nda
         units.apply(each, torch.float64)
         for each in (predictions[labelled], rows.values[labelled], predictions[rest])
     )
-    correction, _ = Correction.of(known, targets - known, x[labelled])
-    return units.undo(new + correction(new, x[rest])).numpy()
+    correction, _ = Correction.of(known, targets - known, x(labelled))
+    return units.undo(new + correction(new, x(rest))).numpy()
 
 
 def changes_by_count(table: pd.DataFrame) -> dict[int, float]:

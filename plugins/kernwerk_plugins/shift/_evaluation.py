@@ -11,10 +11,10 @@ import torch
 
 from kernwerk import KernwerkError
 from kernwerk.utils import warn
-from kernwerk_plugins.datasets import TableRows
 from kernwerk_plugins.linalg import minimise_on_simplex
 from kernwerk_plugins.shift._fits import FitJob, FitPool, FitResult
 from kernwerk_plugins.shift._plan import STACK, Fold, FoldPlan, Method
+from kernwerk_plugins.shift._rows import Rows
 from kernwerk_plugins.shift._statistics import group_weights, mean_over_groups
 
 #: For each outer fold, and last for the final model, the error of each setting that it tried.
@@ -76,7 +76,7 @@ class MethodOutcome:
 class Evaluator:
     """Decides which fits are needed: first those that tune each method, then those that evaluate it."""
 
-    def __init__(self, rows: TableRows, plan: FoldPlan, pool: FitPool, seed: int) -> None:
+    def __init__(self, rows: Rows, plan: FoldPlan, pool: FitPool, seed: int) -> None:
         self._rows, self._plan, self._pool, self._seed = rows, plan, pool, seed
         #: For each outer fold and the final model: the inner folds that it may use, and on which rows.
         self._tuned_on = [
@@ -105,7 +105,7 @@ class Evaluator:
         repeated = [
             each.method
             for each in outcomes.values()
-            if each.method.random and self._error(each) <= control_error
+            if each.method.random and (each.method.is_repeated or self._error(each) <= control_error)
         ]
         again = {method.name: self._outer_jobs(method, chosen[method.name], seeds) for method in repeated}
         self._pool.results([job for jobs in again.values() for job in jobs], "repeating")
@@ -131,10 +131,10 @@ class Evaluator:
     def _tune(self, methods: Sequence[Method]) -> dict[str, list[str]]:
         """Choose each method's setting for each outer fold, and for the final model."""
         every = len(self._tuned_on)
-        own = [method for method in methods if method.role != "loss" and not method.is_weighted]
+        losses = [method for method in methods if method.role == "loss" and not method.losses]
+        own = [method for method in methods if method not in losses and not method.is_weighted]
         scores = self._scores({method.name: [[*method.solvers]] * every for method in own}, own)
         shortlists = [_shortlist(errors) for errors in scores[methods[0].name]]
-        losses = [method for method in methods if method.role == "loss"]
         scores |= self._scores({method.name: shortlists for method in losses}, losses)
         best = {name: [min(found, key=found.__getitem__) for found in each] for name, each in scores.items()}
         return {method.name: best[method.unweighted_name or method.name] for method in methods}
@@ -252,9 +252,7 @@ def _leading(parts: list[tuple[Method, str, float]]) -> list[tuple[Method, str, 
     return [(method, setting, weight / totals[last]) for method, setting, weight in parts[: last + 1]]
 
 
-def stack_outcomes(
-    outcomes: Sequence[MethodOutcome], rows: TableRows, plan: FoldPlan
-) -> MethodOutcome | None:
+def stack_outcomes(outcomes: Sequence[MethodOutcome], rows: Rows, plan: FoldPlan) -> MethodOutcome | None:
     """Nested: an outer fold's weights come from its inner folds, in which its own rows have no part."""
     members = [
         each
@@ -330,7 +328,7 @@ def _format_weights(members: Sequence[MethodOutcome], weights: np.ndarray) -> st
     return ", ".join(f"{weights[k]:.0%} {members[k].method.name}" for k in order if weights[k])
 
 
-def target_units(rows: TableRows, among: np.ndarray | slice = slice(None)) -> np.ndarray | float:
+def target_units(rows: Rows, among: np.ndarray | slice = slice(None)) -> np.ndarray | float:
     """The scale of each target. With several, the one with the largest values would otherwise dominate."""
     if rows.classification or len(rows.outputs) == 1:
         return 1.0
@@ -339,7 +337,7 @@ def target_units(rows: TableRows, among: np.ndarray | slice = slice(None)) -> np
 
 
 def row_residuals(
-    rows: TableRows,
+    rows: Rows,
     predictions: np.ndarray,
     numbers: np.ndarray,
     units_among: np.ndarray | slice = slice(None),
@@ -351,7 +349,7 @@ def row_residuals(
 
 
 def row_errors(
-    rows: TableRows,
+    rows: Rows,
     predictions: np.ndarray,
     numbers: np.ndarray,
     units_among: np.ndarray | slice = slice(None),

@@ -14,6 +14,7 @@ from kernwerk import Encoding, KernwerkWarning, Ranks
 from kernwerk_plugins.datasets import TableRows
 from kernwerk_plugins.shift._evaluation import MethodOutcome, row_errors, row_residuals
 from kernwerk_plugins.shift._plan import FoldPlan
+from kernwerk_plugins.shift._rows import Rows
 from kernwerk_plugins.shift._statistics import Interval, dependence, mean_over_groups, paired_interval
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ class Finding:
         return self.groups.loc[self.groups["error"].idxmax()]
 
 
-def summarise_outcomes(outcomes: Sequence[MethodOutcome], rows: TableRows, plan: FoldPlan) -> list[Finding]:
+def summarise_outcomes(outcomes: Sequence[MethodOutcome], rows: Rows, plan: FoldPlan) -> list[Finding]:
     """Summarise each method's errors. The first outcome is the control's."""
     import pandas as pd
 
@@ -71,6 +72,7 @@ def summarise_outcomes(outcomes: Sequence[MethodOutcome], rows: TableRows, plan:
                 "rows": len(at),
                 "error": errors[:, at].mean(),
                 **_bias_and_spread(residuals[:, at]),
+                "seeds": len(errors),
                 "seed_spread": _deviation(errors[:, at].mean(1)),
                 **_columns(paired_interval(errors[:, at], control[:, at], groups[at], outcome.method.random)),
                 "setting": outcome.settings[fold_of[test_rows[at[0]]]],
@@ -87,16 +89,16 @@ def summarise_outcomes(outcomes: Sequence[MethodOutcome], rows: TableRows, plan:
     return findings
 
 
-def held_out_rows(rows: TableRows, plan: FoldPlan) -> np.ndarray:
+def held_out_rows(rows: Rows, plan: FoldPlan) -> np.ndarray:
     """The outer folds' test rows, in time order if the table has dates, and otherwise in file order."""
     return in_time_order(rows, np.sort(np.concatenate([fold.test for fold in plan.outer])))
 
 
-def in_time_order(rows: TableRows, numbers: np.ndarray) -> np.ndarray:
+def in_time_order(rows: Rows, numbers: np.ndarray) -> np.ndarray:
     return numbers if rows.dates is None else numbers[np.argsort(rows.dates[numbers], kind="stable")]
 
 
-def _residuals(rows: TableRows, predictions: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+def _residuals(rows: Rows, predictions: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     """Target minus prediction. For classes: 1 if correct or else 0, minus the top probability."""
     truth = rows.values.numpy()[numbers]
     if rows.classification:
@@ -182,6 +184,7 @@ def comparison_table(findings: Sequence[Finding]) -> pd.DataFrame:
             "error": found.error,
             # Root mean squares, so that biases of either sign do not cancel.
             **{name: np.sqrt((found.groups[name] ** 2).mean()) for name in ("bias", "spread")},
+            "seeds": len(found.errors),
             "seed_spread": found.seed_spread,
             **_columns(found.difference),
             "setting": found.outcome.final_setting,
@@ -197,13 +200,14 @@ def comparison_table(findings: Sequence[Finding]) -> pd.DataFrame:
     return pd.DataFrame(parts)
 
 
-def dependence_table(
-    findings: Sequence[Finding], rows: TableRows, plan: FoldPlan, ranks: Ranks
-) -> pd.DataFrame:
+def dependence_table(findings: Sequence[Finding], rows: Rows, plan: FoldPlan, ranks: Ranks) -> pd.DataFrame:
     """How strongly the held-out residuals of each of these methods depend on each feature."""
     import pandas as pd
     from scipy.stats import false_discovery_control
 
+    types = {"method": str, "feature": str, "dependence": float, "p_value": float, "q_value": float}
+    if not isinstance(rows, TableRows):
+        return pd.DataFrame(columns=list(types)).astype(types)
     test_rows = held_out_rows(rows, plan)
     test_rows = test_rows[np.argsort(plan.groups[test_rows], kind="stable")]
     sample = test_rows[
@@ -222,5 +226,4 @@ def dependence_table(
             {"method": found.name, "feature": name, "dependence": strength, "p_value": p, "q_value": q}
             for name, (strength, p), q in zip(encoding.columns, tests, q_values, strict=True)
         ]
-    types = {"method": str, "feature": str, "dependence": float, "p_value": float, "q_value": float}
     return pd.DataFrame(table, columns=list(types)).astype(types)

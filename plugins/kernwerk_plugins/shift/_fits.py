@@ -28,6 +28,7 @@ from kernwerk import (
 )
 from kernwerk_plugins.datasets import TableRows
 from kernwerk_plugins.shift._plan import Fold, FoldPlan, Method, sample
+from kernwerk_plugins.shift._rows import Rows, SampleRows, final_rows, predict, select
 from kernwerk_plugins.shift._statistics import random_effects_mean
 from kernwerk_plugins.shift._weighting import drop_elapsed_time, kernel_mean_matching
 
@@ -43,6 +44,8 @@ _FITS_PER_STACK = 8 * _FITS_PER_ROUND
 _ENCODED_FOLDS, _ENCODED_BYTES = 4, 2**27
 # So many training rows give a fit's mean residual to within 3% of the residuals' deviation.
 _CENTRING_ROWS = 2000
+# The warnings that a method has not been tried as its name says.
+_IDLE_PENALTY = ".*(had no penalty|full weight)"
 
 
 class FitJob(NamedTuple):
@@ -70,7 +73,7 @@ class FitPool:
 
     def __init__(
         self,
-        rows: TableRows,
+        rows: Rows,
         plan: FoldPlan,
         run: Run,
         trainer: dict[str, Any],
@@ -80,7 +83,7 @@ class FitPool:
         self._rows, self._groups = replace(rows, groups=torch.from_numpy(plan.groups)), plan.groups
         self._run, self._trainer, self._max_rows = run, trainer, max_rows
         self._encoded: dict[tuple[Fold, bool], Data] = {}
-        self._table, self._is_format_3 = _fingerprint(rows, plan, is_format_3), is_format_3
+        self._table, self._is_format_3 = _fingerprint(rows, plan, run, is_format_3), is_format_3
         self._results: dict[str, FitResult | str] = run.ranks.on_first(self._load_stored)
         self._used: set[str] = set()
 
@@ -120,6 +123,7 @@ class FitPool:
                 )
                 # Warnings such as an unseen category are expected when a group is held out.
                 with warnings.catch_warnings(action="ignore", category=KernwerkWarning):
+                    warnings.filterwarnings("default", _IDLE_PENALTY, KernwerkWarning)
                     made[key] = next(results)
             found = {key: result for share in ranks.collect(made) for key, result in share.items()}
             self._results |= found
@@ -128,10 +132,11 @@ class FitPool:
         return [_centre_if_asked(job, self._results[key]) for job, key in zip(jobs, keys, strict=True)]
 
     def refit(self, parts: Sequence[tuple[Method, str]], weights: np.ndarray | None) -> list[Predictor]:
-        """Each method with its setting on all rows, including the test file's."""
-        ranks = self._run.ranks
-        rows = replace(self._rows, weights=None if weights is None else torch.from_numpy(weights))
-        data, own = rows.data(torch.arange(len(rows.frame))), {}
+        """Each method with its setting on all rows, including those of a table's test file."""
+        ranks, rows = self._run.ranks, self._rows
+        if isinstance(rows, TableRows):
+            rows = replace(rows, weights=None if weights is None else torch.from_numpy(weights))
+        data, own = rows.data(torch.from_numpy(final_rows(rows))), {}
         places = range(ranks.index, len(parts), ranks.count)
         self._run.progress(self.fits, self.fits + 1, "refitting")
         with ranks.failing_together():
@@ -162,7 +167,7 @@ class FitPool:
         model = method.model
         if self._is_format_3 and isinstance(model, dict):  # It had no such setting, and kept the rows.
             model = {k: v for k, v in model.items() if (k, v) != ("centroids", False)}
-        parts = model, method.loss, method.solvers[job.setting], method.is_weighted, trainer
+        parts = model, method.loss_of(job.setting), method.solvers[job.setting], method.is_weighted, trainer
         text = json.dumps([self._table, *parts, job.seed, self._run.seed, self._max_rows], default=str)
         rows = (each.tobytes() for each in (job.fold.train, job.fold.test, job.fold.spare))
         return hashlib.sha256(b"|".join([text.encode(), *rows])).hexdigest()
@@ -204,13 +209,13 @@ class FitPool:
                 yield str(error)
 
     def _predict(self, predictor: Predictor, fold: Fold) -> FitResult:
-        frame, test = self._rows.frame, np.r_[fold.test, fold.spare]
+        rows, test = self._rows, np.r_[fold.test, fold.spare]
         kept_warm_start = bool(predictor.solver_figures.get("kept_warm_start"))
         if predictor.shape.classification:
             no_centring = np.zeros(predictor.shape.n_outputs)
-            return FitResult(predictor.probabilities(frame.iloc[test]), kept_warm_start, no_centring)
+            return FitResult(predict(predictor.probabilities, rows, test), kept_warm_start, no_centring)
         known = sample(fold.train, _CENTRING_ROWS, self._run.seed)
-        scores, fitted = np.split(predictor.scores(frame.iloc[np.r_[test, known]]), [len(test)])
+        scores, fitted = np.split(predict(predictor.scores, rows, np.r_[test, known]), [len(test)])
         return FitResult(scores, kept_warm_start, self._centring(known, fitted))
 
     def _centring(self, numbers: np.ndarray, scores: np.ndarray) -> np.ndarray:
@@ -218,11 +223,13 @@ class FitPool:
 
     def _centre(self, predictor: Predictor) -> None:
         numbers = sample(np.arange(len(self._groups)), _CENTRING_ROWS, self._run.seed)
-        frame = self._rows.frame.iloc[numbers]
-        scores = predictor.scores(frame)
-        predictor.set_target_mean((scores.mean(0) + self._centring(numbers, scores)).tolist(), frame)
+        rows = select(self._rows, numbers)
+        scores = predictor.scores(rows)
+        predictor.set_target_mean((scores.mean(0) + self._centring(numbers, scores)).tolist(), rows)
 
     def _data(self, job: FitJob) -> Data:
+        if isinstance(self._rows, SampleRows):  # They need no encoding, so none is worth keeping.
+            return self._encode_fold(job.fold, is_weighted=False)
         key, kept = (job.fold, job.method.is_weighted), self._encoded
         kept[key] = kept.pop(key) if key in kept else self._encode_fold(*key)
         sizes = [cast(Split, data.train).inputs.nbytes for data in kept.values()]
@@ -236,7 +243,7 @@ class FitPool:
             return data
         assert data.encoding is not None
         assert isinstance(data.train, Split)
-        new = data.encoding.apply(self._rows.frame.iloc[fold.test], warn=False)
+        new = data.encoding.apply(select(self._rows, fold.test), warn=False)
         samples = (drop_elapsed_time(each, data.encoding) for each in (data.train.inputs, new))
         weights = torch.from_numpy(kernel_mean_matching(*samples))
         return replace(data, train=replace(data.train, weights=weights))
@@ -253,7 +260,12 @@ class _FoldData(Dataset):
 
 
 def _arguments(method: Method, setting: str, seed: int) -> dict[str, Any]:
-    return {"model": method.model, "loss": method.loss, "solver": method.solvers[setting], "seed": seed}
+    return {
+        "model": method.model,
+        "loss": method.loss_of(setting),
+        "solver": method.solvers[setting],
+        "seed": seed,
+    }
 
 
 @contextmanager
@@ -287,9 +299,12 @@ def _from_bytes(packed: bytes) -> Predictor:
         return load(file, trust=True)  # Its config is this run's own.
 
 
-def _fingerprint(rows: TableRows, plan: FoldPlan, is_format_3: bool) -> str:
+def _fingerprint(rows: Rows, plan: FoldPlan, run: Run, is_format_3: bool) -> str:
     import pandas as pd
 
+    if isinstance(rows, SampleRows):  # Only its settings tell how the samples are read and augmented.
+        data = {key: value for key, value in run.config["data"].items() if not key.endswith("workers")}
+        return json.dumps([rows.fingerprint(), data], default=str)
     later = () if is_format_3 else (rows.cv, rows.fix_typos)
     settings = (list(rows.frame), rows.outputs, rows.categorical, rows.missing, *later)
     digest = hashlib.sha256(repr(settings).encode())

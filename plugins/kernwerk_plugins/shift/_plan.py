@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernwerk import KernwerkError, Loss, build
+from kernwerk.utils import warn
 from kernwerk_plugins.hsic import FeatureHSICLoss, GroupHSICLoss, HSICLoss
 
 Config = str | dict[str, Any]
@@ -21,6 +22,7 @@ _WEIGHT_DECAYS = (0.1, 1.0)
 _RIDGES_PER_ROW = (1e-4, 0.03, 0.5)
 _GAMMAS = (0.0, 0.5, 4.0)
 _LEAVES = (31, 10, 4)
+_WEIGHT_FACTORS = (1, 0.1, 10)
 # With more training rows, the kernel learner takes so many Nyström features, to cost about a network's fit.
 _FEW_ROWS, _KERNEL_RANK = 1500, 256
 
@@ -55,17 +57,27 @@ class Method:
     unweighted_name: str | None = None
     #: A regression's offset is moved to the middle of the training groups, as in a stack.
     is_centred: bool = False
+    #: If the settings differ in the weight of the loss's penalty, the loss of each.
+    losses: dict[str, Config] = field(default_factory=dict)
+    #: It gets all seeds, even if it loses to the control with its first.
+    is_repeated: bool = False
 
     @property
     def is_weighted(self) -> bool:
         return self.unweighted_name is not None
 
+    def loss_of(self, setting: str) -> Config:
+        return self.losses.get(setting, self.loss)
+
 
 STACK = Method("stack", "", "", {}, "stack", random=False)
 
 
-def loss_methods(config: dict[str, Any], classes: bool, grouped: bool) -> list[Method]:
-    """The user's model under each loss. The control comes first, whether it was listed or not."""
+def loss_methods(config: dict[str, Any], classes: bool, grouped: bool, tunes_on_groups: bool) -> list[Method]:
+    """The user's model under each loss. The control comes first, whether it was listed or not.
+
+    The flags say whether the outer folds, and the inner ones, leave two groups to train on.
+    """
     ordinary = "cross_entropy" if classes else "mse"
     losses = config["losses"]
     if losses is None:
@@ -87,9 +99,25 @@ def loss_methods(config: dict[str, Any], classes: bool, grouped: bool) -> list[M
         name = _loss_name(loss)
         if name in methods:
             name += f" #{len(methods) + 1}"
-        role = "loss" if methods else "control"
-        methods[name] = Method(name, config["model"], loss, solvers, role, uses_hsic(build("loss", loss)))
+        role, built = "loss" if methods else "control", build("loss", loss)
+        method = Method(name, config["model"], loss, solvers, role, uses_hsic(built))
+        if role == "loss" and built.needs_groups:
+            if not grouped:
+                warn(f"{name} is left out: it needs two groups to train on, beside those that are held out.")
+                continue
+            if isinstance(loss.get("weight"), int | float):
+                method = _with_penalty_weights(method, loss, solver, tunes_on_groups)
+        methods[name] = replace(method, is_repeated=config["losses"] is not None)
     return list(methods.values())
+
+
+def _with_penalty_weights(
+    method: Method, loss: dict[str, Any], solver: dict[str, Any], tunes: bool
+) -> Method:
+    """A penalty's weight takes the place of the weight decay. On one group, all weights would fit alike."""
+    weights = (factor * loss["weight"] for factor in (_WEIGHT_FACTORS if tunes else [1]))
+    losses: dict[str, Config] = {f"weight={weight:g}": loss | {"weight": weight} for weight in weights}
+    return replace(method, solvers=dict.fromkeys(losses, solver), losses=losses)
 
 
 def baseline_methods(names: Sequence[str], classes: bool, grouped: bool, rows: int) -> list[Method]:
@@ -170,6 +198,10 @@ class FoldPlan:
     def random_rows(self) -> np.ndarray:
         return np.concatenate([fold.test for fold in self.random] + [fold.spare for fold in self.outer])
 
+    def leaves_groups(self, folds: list[Fold]) -> bool:
+        """Whether each of these folds trains on two groups or more, without which groups are of no use."""
+        return min(len(np.unique(self.groups[fold.train])) for fold in folds) > 1
+
     def name(self, outer: int) -> str:
         first, last = (self.labels[f(self.groups[self.outer[outer].test])] for f in (np.min, np.max))
         return first if first == last else f"{first} to {last}"
@@ -197,7 +229,9 @@ def make_plan(
         inner_of = [list(range(len(inner)))]
         groups, labels = np.r_[groups, np.full(total - own, len(labels))], [*labels, "test file"]
     elif count < 2:
-        raise KernwerkError(f"Every row is in the group {labels[0]!r}. Choose a column that varies.")
+        raise KernwerkError(
+            f"Every row is in the group {labels[0]!r}. Give two groups or more, or a test set."
+        )
     elif count == 2:
         outer = [without(0), without(1)]
         inner, inner_of = [_hold_out_last_rows(fold.train) for fold in outer], [[0], [1]]

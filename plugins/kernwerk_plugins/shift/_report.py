@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from kernwerk import Result
 from kernwerk.report import Bars, Block, HeatMap, Intervals, Note, Table, format_number
 from kernwerk.utils import list_some
+from kernwerk_plugins.datasets import TableRows
 from kernwerk_plugins.shift._diagnosis import (
     COVERAGE_LEVEL,
     EXTRAPOLATION,
@@ -25,6 +26,7 @@ from kernwerk_plugins.shift._findings import (
     has_gain,
     weights_help,
 )
+from kernwerk_plugins.shift._rows import final_rows
 from kernwerk_plugins.shift._statistics import LEVEL, paired_interval
 
 if TYPE_CHECKING:
@@ -55,7 +57,7 @@ _NOTABLE_BIAS, _NOTABLE_MOVE, _NOTABLE_GAIN = 0.1, 0.2, 0.05
 _ROUNDING = 1e-9
 _LISTED, _MIN_ROWS, _USUAL_LABELS = 3, 10, 20
 
-_MAX_TABLE_ROWS, _MAX_BARS, _MOVED_PER_GROUP = 200, 15, 5
+_MAX_TABLE_ROWS, _MAX_BARS, _MOVED_PER_GROUP, _MAX_GROUP_COLUMNS = 200, 15, 5, 12
 
 
 class Topic(NamedTuple):
@@ -76,19 +78,26 @@ def make_report(found: Diagnosis, fits: int, protocol: list[str]) -> Result:
     ]
     topics = [topic for topic in every if topic]
     details = [Note(" ".join([topic.line, *topic.details])) for topic in topics if topic.details]
+    by_group = [_table_by_group(found)] if len(found.choice.groups) > 1 else []
     return Result(
         title=f"Will a model of {', '.join(found.rows.target_columns)} hold up?",
         metrics=found.metrics() | {"compare/fits": fits},
         summary=_summary_table(found.findings, found.unit),
-        blocks=[*details, *_report_blocks(found), *(Note(note, has_rows=True) for note in protocol)],
+        blocks=[
+            *by_group,
+            *details,
+            *_report_blocks(found),
+            *(Note(note, has_rows=True) for note in protocol),
+        ],
         notes=[topic.line for topic in topics],
+        printed=by_group,
     )
 
 
 def _describe_choice(found: Diagnosis) -> Topic:
     choice, control, worst = found.choice, found.findings[0], found.choice.worst
     error, constant = format_number(choice.error), format_number(found.constant_error)
-    lowest, rows = min(found.findings, key=lambda each: each.error), len(found.rows.frame)
+    lowest, rows = min(found.findings, key=lambda each: each.error), len(final_rows(found.rows))
     if choice.error >= (1 - _MIN_SKILL) * found.constant_error:
         merit = f"Do not rely on it: its error is {error}, and a constant's {constant}."
     elif paired_interval(choice.errors, found.constant_errors[None], choice.row_groups).sign >= 0:
@@ -195,6 +204,8 @@ def _describe_rise(found: Diagnosis) -> Topic:
     if not _shift_matters(found):
         line = f"These shifts cost it little: random cross-validation gives {promised}."
         return Topic(line, ["That says nothing about shifts of another kind."])
+    if not isinstance(found.rows, TableRows):
+        return Topic(f"The shift matters: random cross-validation gives {promised}.")
     worst = _largest_clear_rise(found)
     if worst is None:
         return Topic(
@@ -306,14 +317,17 @@ def _advise(found: Diagnosis) -> Topic:
     details = [f"In the held-out groups, labelled rows changed the error by {gains}."] if changes else []
     useful = [count for count, change in changes.items() if change < -_NOTABLE_GAIN]
     cause = "" if worst is None else worst["cause"].split(", ")[0]
+    is_table = isinstance(found.rows, TableRows)
     if cause in _REMEDIES:
         advice = _REMEDIES[cause]
     elif useful:
         count = min(useful, key=lambda each: abs(each - _USUAL_LABELS))
-        advice = f"label {count} random new rows for predict's data.labelled=FILE, which cut the error by "
-        advice += f"{-changes[count]:.0%}."
-    else:
+        use = "predict's data.labelled=FILE" if is_table else "`load(FOLDER).adapt`"
+        advice = f"label {count} random new rows for {use}, which cut the error by {-changes[count]:.0%}."
+    elif is_table:
         advice = "predict with `kernwerk predict run=FOLDER data.path=FILE interval=0.9`."
+    else:
+        advice = "predict with `kernwerk predict run=FOLDER`, or with `load(FOLDER)`."
     return Topic(f"What to do: {advice}", details)
 
 
@@ -343,6 +357,32 @@ def _summary_table(findings: Sequence[Finding], unit: str) -> Table:
         for found in findings
     ]
     return Table("Error on held-out data", columns, rows)
+
+
+def _table_by_group(diagnosis: Diagnosis) -> Table:
+    """As papers on domain generalisation print it: a row for each method, and a column for each group."""
+    findings, classes = diagnosis.findings, diagnosis.rows.classification
+    labels = findings[0].groups["group"].tolist()
+    labels = labels if len(labels) <= _MAX_GROUP_COLUMNS else []
+
+    def cell(error: float, spread: float | None, seeds: int) -> str:
+        mean = f"{100 * (1 - error):.1f}" if classes else format_number(error)
+        if spread is None or seeds == 1:
+            return mean
+        margin = spread / seeds**0.5
+        return (
+            f"{mean} ± {100 * margin:.1f}" if classes else f"{mean} ± {format_number(float(f'{margin:.2g}'))}"
+        )
+
+    def row(found: Finding) -> list[str]:
+        groups = found.groups[["error", "seed_spread"]].to_numpy()[: len(labels)]
+        pairs = [*groups, (found.error, found.seed_spread), found.worst[["error", "seed_spread"]]]
+        name = f"{found.name} (control)" if found is findings[0] else found.name
+        return [name, *(cell(error, spread, len(found.errors)) for error, spread in pairs)]
+
+    what = "Accuracy in %" if classes else diagnosis.unit.capitalize()
+    title = f"{what} in each held-out group, ± its standard error over the seeds"
+    return Table(title, ["method", *labels, "average", "worst"], [*map(row, findings)])
 
 
 def _name(found: Finding) -> str:
@@ -407,12 +447,7 @@ def _diagnosis_tables(found: Diagnosis) -> list[Block]:
         "movement": ("The columns that moved most", moved.sort_values("group", kind="stable")),
         "labelling": ("What labelled rows would gain", found.labelling),
     }
-    return [
-        block
-        for name, (title, frame) in tables.items()
-        if len(frame)
-        for block in _table(title, frame, f"{name}.csv")
-    ]
+    return [block for name, (title, frame) in tables.items() for block in _table(title, frame, f"{name}.csv")]
 
 
 def _clear_parts(rise: pd.DataFrame) -> pd.DataFrame:
@@ -425,6 +460,8 @@ def _clear_parts(rise: pd.DataFrame) -> pd.DataFrame:
 
 
 def _table(title: str, frame: pd.DataFrame, file: str) -> list[Block]:
+    if not len(frame):
+        return []
     words = {name: frame[name].map({True: "yes", False: "no"}) for name in frame.select_dtypes(bool)}
     cells = frame.assign(**words)[:_MAX_TABLE_ROWS].astype(object)
     rows = cells.where(cells.notna(), None).to_numpy().tolist()

@@ -21,6 +21,7 @@ from kernwerk import (
     Split,
     Task,
     clip_mistyped,
+    open_dataset,
     write_csv,
 )
 from kernwerk.utils import warn
@@ -41,17 +42,18 @@ from kernwerk_plugins.shift._plan import (
     with_weights,
 )
 from kernwerk_plugins.shift._report import make_report
+from kernwerk_plugins.shift._rows import Rows, SampleRows
 from kernwerk_plugins.shift._weighting import group_by_similarity, importance_weights
 
 Baseline = Literal["ridge", "anchor", "boosting", "kernel"]
-_Prepared = tuple[TableRows, FoldPlan, FitPool]
+_Prepared = tuple[Rows, FoldPlan, FitPool]
 
 # More values suggest a column of identifiers, and fewer rows a mistyped group.
 _MAX_GROUPS, _FEW_ROWS = 1000, 10
 
 
 class Compare(Task):
-    """Hold out a table's groups in turn, say what helped and why the error rose, and keep the best model."""
+    """Hold out the data's groups in turn, say what helped and why the error rose, and keep the best model."""
 
     divisible = True
     written_files = (*(f"{name}.csv" for name in (*TABLES, "weights")), STORED_FITS)
@@ -72,20 +74,19 @@ class Compare(Task):
         max_rows: Annotated[int, Field(ge=10)] = 20_000,
         stack: bool = True,
     ) -> None:
-        if not isinstance(data, Table):
-            raise KernwerkError("compare takes a table. Leave data= out, and give data.path=FILE.")
-        if data.group is None and data.test_path is None:
+        if isinstance(data, Table) and data.group is None and data.test_path is None:
             raise KernwerkError(
                 "compare needs a shift to test: data.group=COLUMN, such as a season, site or date, or "
                 "data.test_path=FILE."
             )
-        if data.weight is not None:
+        if isinstance(data, Table) and data.weight is not None:
             raise KernwerkError("compare takes no data.weight, as not all its methods can. Leave it out.")
         if loss is not None and uses_hsic(loss):
             raise KernwerkError(
                 "In compare, loss is the control. List the losses to try as losses=[hsic,mae]."
             )
-        self._table, self._trainer, self._baselines, self._stack = data, self.place(trainer), baselines, stack
+        self._data, self._model, self._trainer = data, model, self.place(trainer)
+        self._baselines, self._stack = baselines, stack
         self._seeds, self._max_folds, self._max_rows = seeds, max_folds, max_rows
 
     @classmethod
@@ -96,14 +97,22 @@ class Compare(Task):
         return trainer | {"accelerator": "cpu"}
 
     def run(self, run: Run) -> Result:
-        # 1. Read the table, and cut it into folds. The pool makes each fit once, on one of the ranks.
-        rows, plan, pool = self._resume_format_3(run) or self._prepare(self._table, run)
+        # 1. Read the data, and cut it into folds. The pool makes each fit once, on one of the ranks.
+        if isinstance(self._data, Table):
+            prepared = self._resume_format_3(self._data, run) or self._prepare(_read_rows(self._data), run)
+            return self._compare(*prepared, run)
+        with open_dataset(self._data, self._model, run) as data:
+            return self._compare(*self._prepare(SampleRows.of(data, run.seed), run), run)
+
+    def _compare(self, rows: Rows, plan: FoldPlan, pool: FitPool, run: Run) -> Result:
         _warn_of_small_groups(plan)
 
         # 2. Tune each method on the inner folds, and let it predict the outer ones.
         evaluator = Evaluator(rows, plan, pool, run.seed)
         outcomes = evaluator.evaluate(self._list_methods(rows, plan, run), self._seeds)
-        if self._stack:
+        if self._stack and (
+            isinstance(rows, TableRows) or not rows.given.shape.parts
+        ):  # It takes one tensor.
             stack = stack_outcomes(evaluator.stack_members(outcomes), rows, plan)
             if stack is not None:
                 outcomes.append(stack)
@@ -113,9 +122,8 @@ class Compare(Task):
         choice = findings[run.ranks.first(findings.index(recommend(findings)))]
 
         # 4. Refit the recommended method on all rows.
-        weights = None if rows.unlabelled is None else importance_weights(rows)
+        weights = None if rows.unlabelled is None else importance_weights(cast(TableRows, rows))
         predictor = _refit(pool, choice.outcome, weights)
-        assert predictor.encoding is not None
 
         # 5. Find out why its error rose, and how its intervals fare.
         evidence = Evidence(rows, plan, choice.outcome, predictor.encoding, run.seed, run.ranks)
@@ -127,48 +135,38 @@ class Compare(Task):
             calibrate(predictor, evidence)
             _store(predictor, diagnosis, run)
             pool.delete_stored()
-        protocol = [self._describe_protocol(plan, run), *rows.notes, *rows.describe(predictor.encoding)]
+        protocol = [self._describe_protocol(rows, plan, run), *rows.notes]
+        if isinstance(rows, TableRows) and predictor.encoding is not None:
+            protocol += rows.describe(predictor.encoding)
         return make_report(diagnosis, pool.fits, protocol)
 
-    def _prepare(self, table: Table, run: Run, is_format_3: bool = False) -> _Prepared:
-        rows = self._read_rows(table)
+    def _prepare(self, rows: Rows, run: Run, is_format_3: bool = False) -> _Prepared:
+        if isinstance(rows, SampleRows):
+            _check_group_count(rows, "data.group")
         groups = None if rows.groups is None else rows.groups.numpy()
-        plan = make_plan(groups, rows.group_labels, rows.own, len(rows.frame), self._max_folds, run.seed)
+        plan = make_plan(groups, rows.group_labels, rows.own, len(rows.values), self._max_folds, run.seed)
         return rows, plan, FitPool(rows, plan, run, self._one_device(run), self._max_rows, is_format_3)
 
-    def _resume_format_3(self, run: Run) -> _Prepared | None:
+    def _resume_format_3(self, table: Table, run: Run) -> _Prepared | None:
         """With the split and the encoding that its stored fits had, so that all methods are judged alike."""
         if not began_before_format_4(run):
             return None
         # It stored no config. If its fits match, it had this command's settings, but for the later ones.
-        earlier = Table.resumed_settings({"timezone": self._table.timezone}, {"fix_typos": False})
-        rows, plan, pool = self._prepare(replace(self._table, **earlier), run, is_format_3=True)
+        earlier = Table.resumed_settings({"timezone": table.timezone}, {"fix_typos": False})
+        rows, plan, pool = self._prepare(_read_rows(replace(table, **earlier)), run, is_format_3=True)
         if pool.has_begun(self._list_methods(rows, plan, run)[0], plan.inner):
             run.config["data"] = run.config["data"] | earlier
             return rows, plan, pool
         warn(f"An earlier release's fits in {run.folder} are of other rows or settings, and go unused.")
         return None
 
-    def _read_rows(self, table: Table) -> TableRows:
-        rows = table.rows()
-        if len(rows.group_labels) > min(_MAX_GROUPS, rows.own / 2):
-            raise KernwerkError(
-                f"{self._table.group!r} has {len(rows.group_labels):,} values in {rows.own:,} rows, so it is "
-                f"no column of groups (at most {_MAX_GROUPS:,}). Choose a season or site, or bin its values."
-            )
-        if rows.fix_typos and not rows.classification:  # One would be most of every method's error.
-            own = cast(Split, rows.data(torch.arange(rows.own)).train)
-            targets = clip_mistyped(own.inputs, own.targets, rows.target_columns)
-            rows = replace(rows, values=torch.cat([targets, rows.values[rows.own :]]), fix_typos=False)
-        return group_by_similarity(rows) if rows.groups is None and rows.unlabelled is not None else rows
-
-    def _list_methods(self, rows: TableRows, plan: FoldPlan, run: Run) -> list[Method]:
-        # Groups are of use in training only where at least two are left.
-        grouped = min(len(np.unique(plan.groups[fold.train])) for fold in plan.outer) > 1
+    def _list_methods(self, rows: Rows, plan: FoldPlan, run: Run) -> list[Method]:
+        grouped = plan.leaves_groups(plan.outer)
         size, classes = min(len(plan.outer[0].train), self._max_rows), rows.classification
-        others = baseline_methods(self._baselines, classes, grouped, size)
+        losses = loss_methods(run.config, classes, grouped, plan.leaves_groups(plan.inner))
+        others = baseline_methods(self._baselines if _takes_baselines(rows) else (), classes, grouped, size)
         weighted = [] if rows.unlabelled is None else with_weights(others)
-        return [*loss_methods(run.config, classes, grouped), *others, *weighted]
+        return [*losses, *others, *weighted]
 
     def _one_device(self, run: Run) -> dict[str, Any]:
         """The ranks divide the fits, and each fit has one device."""
@@ -181,21 +179,27 @@ class Compare(Task):
             own = [on_node % gpus]
         return self._trainer | {"devices": own, "num_nodes": 1}
 
-    def _describe_protocol(self, plan: FoldPlan, run: Run) -> str:
-        shift = f"{self._table.test_path} was held out."
+    def _describe_protocol(self, rows: Rows, plan: FoldPlan, run: Run) -> str:
+        table = self._data if isinstance(self._data, Table) else None
+        shift = f"{table.test_path if table else 'The test set'} was held out."
         if len(plan.outer) > 1:
             how = (
                 "in turn"
                 if len(plan.outer) == len(plan.labels)
                 else f"in {len(plan.outer)} sets of neighbours"
             )
-            group = self._table.group
-            by = repr(group) if group else "rows, by their likeness to the test file's,"
+            by = "the data"
+            if table:
+                by = repr(table.group) if table.group else "rows, by their likeness to the test file's,"
             shift = f"The {len(plan.labels)} groups of {by} were held out {how}, and count alike."
         sentences = [shift, f"Every loss trained model={name_of(run.config['model'])}."]
+        if self._baselines and not _takes_baselines(rows):
+            sentences.append("The baselines were left out, since they need columns of numbers in memory.")
         if self._seeds > 1:
+            listed = "" if run.config["losses"] is None else "each listed loss, and "
             sentences.append(
-                f"The control had {self._seeds} seeds, as had each random method that beat it with its first."
+                f"The control had {self._seeds} seeds, as had {listed}each random method that beat it with "
+                "its first."
             )
         sentences.append(
             f"Each method chose among at most {TUNING_BUDGET} settings, from its training rows alone."
@@ -206,6 +210,28 @@ class Compare(Task):
             "An interval covers chance in the rows and the seeds, and not how another group might differ."
         )
         return " ".join(sentences)
+
+
+def _read_rows(table: Table) -> TableRows:
+    rows = table.rows()
+    _check_group_count(rows, repr(table.group))
+    if rows.fix_typos and not rows.classification:  # One would be most of every method's error.
+        own = cast(Split, rows.data(torch.arange(rows.own)).train)
+        targets = clip_mistyped(own.inputs, own.targets, rows.target_columns)
+        rows = replace(rows, values=torch.cat([targets, rows.values[rows.own :]]), fix_typos=False)
+    return group_by_similarity(rows) if rows.groups is None and rows.unlabelled is not None else rows
+
+
+def _check_group_count(rows: Rows, name: str) -> None:
+    if len(rows.group_labels) > min(_MAX_GROUPS, rows.own / 2):
+        raise KernwerkError(
+            f"{name} has {len(rows.group_labels):,} values in {rows.own:,} rows, so it is no column of "
+            f"groups (at most {_MAX_GROUPS:,}). Choose a season or site, or bin its values."
+        )
+
+
+def _takes_baselines(rows: Rows) -> bool:
+    return isinstance(rows, TableRows) or rows.has_columns
 
 
 def _warn_of_small_groups(plan: FoldPlan) -> None:
@@ -229,6 +255,8 @@ def _store(predictor: Predictor, found: Diagnosis, run: Run) -> None:
     for name in TABLES:
         write_csv(getattr(found, name), run.folder / f"{name}.csv")
     if found.new_rows is not None:
-        weights = pd.DataFrame({"data_row": found.rows.frame.index + 1, "weight": found.new_rows.weights})
+        weights = pd.DataFrame(
+            {"data_row": cast(TableRows, found.rows).frame.index + 1, "weight": found.new_rows.weights}
+        )
         write_csv(weights, run.folder / "weights.csv")
     predictor.save(run.folder, overwrite=True)

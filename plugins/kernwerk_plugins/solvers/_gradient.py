@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from kernwerk import KernwerkError, Loss, Model, Problem, Solver, Split, Step, align
-from kernwerk.utils import Positive, check_settings
+from kernwerk.utils import Positive, check_settings, warn
 from kernwerk_plugins.linalg import fit_ridge
 
 _SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -89,7 +89,7 @@ class Gradient(Solver):
             is all of them.
         patience: Stop after this many epochs without a better `monitor`; None never stops early. "auto" is
             25% of the planned epochs, and at least 3. A linear model that keeps its ridge penalty does not
-            stop early.
+            stop early. Any patience lasts at least twice a loss's `anneal_steps`.
         validation_fraction: The fraction of the training samples that is held out for validation.
         warm_start: Whether a saturating loss, such as HSIC, continues from a fit under the squared error, and
             a linear model starts from ridge regression.
@@ -177,6 +177,8 @@ class Gradient(Solver):
             penalised = self._from_ridge and "weight_decay" in self._auto
             planned = self.epochs(self._per_epoch(rows))
             self.patience = None if penalised else max(3, math.ceil(planned / 4))
+        if self.patience is not None:  # The validation loss may well be lowest while a penalty is weak.
+            self.patience = max(self.patience, math.ceil(2 * _anneal_steps(loss) / self._per_epoch(rows)))
 
     def epochs(self, steps_per_epoch: int) -> int:
         if self._length == "long":
@@ -213,6 +215,11 @@ class Gradient(Solver):
         else:
             optimizer = (optim.AdamW if self._optimizer == "adamw" else optim.Adam)(groups, lr=lr, fused=True)
         self._plan_schedule(total_steps)
+        if total_steps <= _anneal_steps(loss):
+            warn(
+                f"Training ends before the loss's penalty gets its full weight, after {_anneal_steps(loss)} "
+                "steps. Train for longer, or lower the loss's anneal_steps."
+            )
         if self._make_scheduler is not None:
             length = (
                 {} if "epochs" in _partial_keywords(self._make_scheduler) else {"total_steps": total_steps}
@@ -364,6 +371,10 @@ class Gradient(Solver):
 def _soft_threshold(gradient: Tensor, fraction: Tensor | float) -> None:
     limit = gradient.abs().amax(-1, keepdim=True) * fraction
     gradient.sub_(gradient.clamp(-limit, limit))
+
+
+def _anneal_steps(loss: Loss) -> int:
+    return max(part.anneal_steps for part in loss.modules() if isinstance(part, Loss))
 
 
 def _auto_batch_size(rows: int) -> int:

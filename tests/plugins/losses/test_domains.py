@@ -140,6 +140,7 @@ def test_a_feature_that_varies_between_domains_is_given_up(name):
 
 
 @pytest.mark.usefixtures("undrawn")
+@pytest.mark.filterwarnings("ignore:.*full weight")
 @pytest.mark.parametrize("loss", ["mmd", "irm loss.anneal_steps=12"])
 def test_a_resumed_run_is_exact(kernwerk, table, loss):
     command = f"data=table data.path=train.csv data.target=y data.group=kind model.width=8 loss={loss}"
@@ -148,3 +149,10 @@ def test_a_resumed_run_is_exact(kernwerk, table, loss):
     assert kernwerk(command, "trainer.max_steps=7", out="parts").code == 0
     assert kernwerk(command, "trainer.max_steps=20 resume=true", out="parts").code == 0
     assert (load("whole").predict("shifted.csv") == load("parts").predict("shifted.csv")).all()
+
+
+def test_early_stopping_waits_for_the_full_weight():
+    rows = Split(torch.randn(100, 2), torch.randn(100, 1), torch.arange(100) % 2)
+    data, solver = Data(Shape((2,), ("y",)), rows), {"_name_": "gradient", "patience": 1, "lr": 0.1}
+    assert fit(data, "linear", VREx(anneal_steps=0), solver).solver_figures["steps"] < 30
+    assert fit(data, "linear", VREx(anneal_steps=30), solver).solver_figures["steps"] > 60
