@@ -1,6 +1,7 @@
 """A user's Lightning project, which knows nothing of Kernwerk. It is written for the package `lightning`."""
 
 import os
+import pickle
 import random
 import signal
 from functools import partial
@@ -58,6 +59,10 @@ class Stream(IterableDataset):
             yield from rows()
 
 
+def decay(epoch):
+    return np.exp(-epoch / 9)  # A NumPy scalar, which then stands in the optimiser's state.
+
+
 class Steps:
     """Every random stream, the scheduler and the module's own state in the checkpoint affect its weights."""
 
@@ -91,7 +96,7 @@ class Steps:
 
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters(), self.hparams.lr)
-        return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: np.exp(-epoch / 9))]
+        return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, decay)]
 
     def on_save_checkpoint(self, checkpoint):
         checkpoint["epochs"] = self.epochs
@@ -147,6 +152,13 @@ class Adversaries(lightning.LightningModule):
 
     def configure_optimizers(self):
         return [self.hparams.optimizer(part.parameters()) for part in (self.maker, self.judge)]
+
+
+class PicklesData(lightning.Callback):
+    """As a loader with `collate_fn=self.collate` does for its workers, on macOS and Windows."""
+
+    def on_train_epoch_end(self, trainer, module):
+        module.log("copied_parts", float(len(pickle.loads(pickle.dumps(trainer.datamodule)).parts)))
 
 
 class Stop(lightning.Callback):

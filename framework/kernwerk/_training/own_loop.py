@@ -253,7 +253,14 @@ class _InputCheck(Callback):
         self._changed = state_dict
 
 
-class _OwnProgress(Callback):
+class _Local(Callback):
+    """A loader's workers may get a pickle of the data module with its Trainer, and need none of this."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+class _OwnProgress(_Local):
     def __init__(self, show: Callable[[int, int | None, str], None]) -> None:
         self._show = show
 
@@ -281,7 +288,7 @@ def _check_checkpoint_keys(module: Any, metadata: dict[str, Any]) -> None:
         )
 
 
-class _OwnCheckpoint(PeriodicCheckpoint):
+class _OwnCheckpoint(PeriodicCheckpoint, _Local):
     """Saves between epochs, with every rank's random streams."""
 
     def __init__(self, run: Run, history: _History, metadata: dict[str, Any]) -> None:
@@ -360,7 +367,7 @@ def _random_state(trainer: Trainer) -> dict[str, Any]:
     return {"python": random.getstate(), "numpy": (kind, np.asarray(keys).tolist(), *rest), "torch": states}
 
 
-class _OwnResume(Resume):
+class _OwnResume(Resume, _Local):
     def __init__(self, checkpoint: dict[str, Any]) -> None:
         super().__init__(checkpoint)
         self._state, self._has_begun = checkpoint["training"], False

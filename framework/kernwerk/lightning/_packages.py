@@ -83,8 +83,12 @@ def _built_on(package: Package, cls: type) -> type:
         def mro(self) -> list[type]:
             return [*dict.fromkeys([self, *order, *cls.__mro__])]
 
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        return object.__new__, (cls,), self.__getstate__()  # pickle finds only the given class by its name.
+
     # A checkpoint stores an object's state under the name of its class.
-    return Reordering(cls.__name__, (cls,), {"__module__": cls.__module__, "__qualname__": cls.__qualname__})
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    return Reordering(cls.__name__, (cls,), {**names, "__reduce_ex__": reduce})
 
 
 class _InheritedMethod:

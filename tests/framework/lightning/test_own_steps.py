@@ -88,6 +88,12 @@ def test_floats_of_0_and_1_may_be_labels_so_the_user_must_say(kernwerk):
     assert load(kernwerk(command, "data.task=multilabel").folder, trust=True).shape.multilabel
 
 
+def test_the_data_module_can_be_pickled_for_a_loaders_workers(kernwerk):
+    pickling = "callbacks=lr_monitor callbacks.copy._target_=reference.own_steps.PicklesData"
+    run = kernwerk(NET, ROWS, pickling, "logger=[csv,tensorboard,wandb] trainer.max_epochs=1")
+    assert run.metrics["copied_parts"] == 3
+
+
 def test_a_drawn_split_is_the_same_in_training_testing_and_evaluation(kernwerk):
     metrics = kernwerk(NET, ROWS, "data.seed=null trainer.max_epochs=1").metrics
     assert metrics["validation/mse"] == pytest.approx(metrics["val_loss"])
