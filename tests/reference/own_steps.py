@@ -122,6 +122,18 @@ class Rescales(Net):
         return super().error((batch[0] / 2, batch[1]))
 
 
+class Tunable(Net):
+    batch_size = 32
+
+    def train_dataloader(self):
+        return DataLoader(rows(), self.batch_size)
+
+    val_dataloader = test_dataloader = train_dataloader
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
 class StoresConfig(Net):
     def on_save_checkpoint(self, checkpoint):
         checkpoint["config"] = {}

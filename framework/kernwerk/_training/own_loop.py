@@ -94,10 +94,11 @@ def fit_and_test(
                 raise KernwerkError("The trainer keys or the data allowed no step. Raise their limits.")
             if history.position != began_at:
                 saving.save(trainer)  # Only now, since a callback may set the weights when training ends.
+            steps = trainer.global_step  # A `BatchSizeFinder` resets it while testing.
             tested = _test(trainer, module, datamodule)
     loaders = _leaves(trainer.train_dataloader)
     is_stream = any(isinstance(getattr(each, "dataset", None), IterableDataset) for each in loaders)
-    return Outcome(trainer.global_step, history.curves, tested, inputs.are_changed, is_stream)
+    return Outcome(steps, history.curves, tested, inputs.are_changed, is_stream)
 
 
 def _own_arguments(options: TrainerOptions, run: Run, epochs_done: int) -> dict[str, Any]:
@@ -170,6 +171,9 @@ class _History(Callback):
         #: The epoch, and how many of its batches are done.
         self.position = (0, 0)
         self._seen: dict[str, Tensor] = {}
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self._seen = dict(trainer.callback_metrics)  # Left by the trials of a `LearningRateFinder`.
 
     def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
         self._record(trainer)  # At an epoch's end, the module's own hook would be yet to log.

@@ -94,6 +94,14 @@ def test_the_data_module_can_be_pickled_for_a_loaders_workers(kernwerk):
     assert run.metrics["copied_parts"] == 3
 
 
+def test_the_trials_of_a_finder_do_not_count_as_training(kernwerk):
+    finder = "callbacks.find._target_=pytorch_lightning.callbacks.BatchSizeFinder callbacks.find.max_trials=2"
+    run = kernwerk(NET.replace("Net", "Tunable"), finder, "trainer.max_epochs=2")
+    stored = torch.load(run.folder / "model.ckpt")
+    assert run.metrics["solver/steps"] == stored["global_step"] == 2 * 96 / 4
+    assert stored["callbacks"]["_History"]["curves"]["val_loss"][0] == [24, 48]
+
+
 def test_a_drawn_split_is_the_same_in_training_testing_and_evaluation(kernwerk):
     metrics = kernwerk(NET, ROWS, "data.seed=null trainer.max_epochs=1").metrics
     assert metrics["validation/mse"] == pytest.approx(metrics["val_loss"])
