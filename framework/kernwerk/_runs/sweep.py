@@ -60,7 +60,7 @@ from kernwerk.utils import as_list, parse_setting
 
 # How the name of a validation metric begins: Kernwerk's own, and those that users' modules log.
 _VALIDATION = ("validation/", "validation_", "valid/", "valid_", "val/", "val_")
-_ERRORS = ("loss", "error", "mse", "mae", "variance")
+_ERRORS = ("loss", "error", "mse", "mae", "variance", "_gap")
 _TABLE, _POOLED, _BEST = "sweep.csv", "pooled.csv", "best.json"
 # Not a run's manifest, since with overwrite=true a run and a sweep may share a folder.
 _MANIFEST = ".kernwerk-sweep.json"
@@ -395,8 +395,9 @@ def _is_own_metric(name: str, config: Mapping[str, Any]) -> bool:
 
 
 def _higher_is_better(metric: str) -> bool:
-    """Whether higher is better. What follows mse/ is a column's name, and says nothing."""
-    return metric.endswith(("accuracy", "gain")) and not metric.startswith("validation/mse/")
+    """What follows validation/NAME/ is a column's or a group's name, and says nothing."""
+    name = metric.split("/")[1] if metric.startswith("validation/") else metric
+    return name.endswith(("accuracy", "gain", "auc", "f1", "exact_match"))
 
 
 def _summarise_jobs(jobs: Sequence[Job], folder: Path, objective: Objective, launch: str) -> None:

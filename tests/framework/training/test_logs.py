@@ -1,5 +1,7 @@
 """What a run logs for tuning: each term, each group, the automatic settings, and a classifier's metrics."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -141,3 +143,10 @@ def test_a_trainer_of_ones_own_logs_terms_and_groups():
     assert found["objective"] == pytest.approx(3 * found["objective/mse"]) == 3 * found["objective/mse_2"]
     assert found["validation_error/group=0"] == pytest.approx(module(x[::2]).square().mean().item())
     assert module.loss.terms is None
+
+
+@pytest.mark.parametrize(("metric", "best"), [("auc", max), ("accuracy/site=south", max), ("log_loss", min)])
+def test_a_sweep_knows_which_way_each_metric_improves(kernwerk, sites, undrawn, metric, best):
+    words = "-m data.target=is_high loss=cross_entropy model=linear solver.lr=1e-9,0.1"
+    sweep = kernwerk(sites[0], words, [f"sweep.objective='validation/{metric}'"])
+    assert json.loads((sweep.folder / "best.json").read_text())["goal"] == f"{best.__name__}imize"
