@@ -201,6 +201,11 @@ class MMD(_FeatureLoss):
         kernel, shares = self.feature_kernel.ensure_fitted(features), members / members.sum(1, keepdim=True)
         if self._is_stepping:
             kernel.update(features.detach())
+        if any(getattr(part, "momentum", 0) for part in kernel.modules()):
+            # Shrinking the features gains nothing, as the bandwidth follows. Unless the gradient knows that,
+            # it shrinks them until they die. This factor is 1, and takes that direction out.
+            spread = features.var(0).mean().clamp_min(torch.finfo(features.dtype).eps ** 2).sqrt()
+            features = features * (spread.detach() / spread)
         return shares @ kernel(features, features) @ shares.T
 
 

@@ -156,3 +156,11 @@ def test_early_stopping_waits_for_the_full_weight():
     data, solver = Data(Shape((2,), ("y",)), rows), {"_name_": "gradient", "patience": 1, "lr": 0.1}
     assert fit(data, "linear", VREx(anneal_steps=0), solver).solver_figures["steps"] < 30
     assert fit(data, "linear", VREx(anneal_steps=30), solver).solver_figures["steps"] > 60
+
+
+def test_mmd_gains_nothing_by_shrinking_features_that_its_bandwidth_follows():
+    given, loss = batch(), MMD()
+    value, features = loss(*given), given[4]
+    torch.testing.assert_close(value, MMD(feature_kernel=RBF(loss.feature_kernel.sigma.item()))(*given))
+    (gradient,) = torch.autograd.grad(value, features)
+    assert abs((gradient * features).sum()) < 1e-12 * gradient.norm()
