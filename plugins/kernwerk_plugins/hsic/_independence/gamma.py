@@ -155,14 +155,19 @@ class NullMoments:
         self.suffice = self.carrying_rows >= _MIN_CARRYING_ROWS
 
     def p_value(self, total: float | np.ndarray) -> np.ndarray:
-        from scipy.special import gammaincc
-
         if self._constant:
             return np.ones_like(total)
-        deviation = math.sqrt(self.variance)
-        # No sum of squared normal variables is less skewed than the gamma distribution that starts at zero.
-        shape = min(self.mean / deviation, 2 / self.skewness if self.skewness > 0 else math.inf) ** 2
-        return gammaincc(shape, np.maximum(shape + (total - self.mean) / deviation * math.sqrt(shape), 0))
+        return gamma_tail(total, self.mean, self.variance, self.skewness)
+
+
+def gamma_tail(total: float | np.ndarray, mean: float, variance: float, skewness: float) -> np.ndarray:
+    """The probability of at least `total`, in a shifted gamma distribution with these moments."""
+    from scipy.special import gammaincc
+
+    deviation = math.sqrt(variance)
+    # No sum of squared normal variables is less skewed than the gamma distribution that starts at zero.
+    shape = min(mean / deviation, 2 / skewness if skewness > 0 else math.inf) ** 2
+    return gammaincc(shape, np.maximum(shape + (total - mean) / deviation * math.sqrt(shape), 0))
 
 
 class CombinedTest:

@@ -14,6 +14,7 @@ from kernwerk.utils import validate_settings, warn
 from kernwerk_plugins.hsic._autograd import HSICOptions, warn_if_degenerate
 from kernwerk_plugins.hsic._backends.common import NOT_FINITE_GRAM
 from kernwerk_plugins.hsic._backends.low_rank import BoundKernel
+from kernwerk_plugins.hsic._independence.conditional import conditional_test
 from kernwerk_plugins.hsic._independence.gamma import CombinedTest, NullMoments, gamma_of_features, simes
 from kernwerk_plugins.hsic._independence.order import Sample, arrange_rows, may_be_sorted
 from kernwerk_plugins.hsic._independence.resampling import (
@@ -47,7 +48,8 @@ class HSICTestResult:
     """The result of `hsic_test`.
 
     Attributes:
-        statistic: The biased HSIC, at the kernels' own bandwidths.
+        statistic: The biased HSIC, at the kernels' own bandwidths. With `given`, it is that of what a
+            regression on `given` leaves of the kernels' features.
         p_value: The probability of evidence at least as strong, if x and y are independent.
         null: The null distribution that was used: "gamma", "permutation" or "shift".
         scaling: What was done to x and to y. "standard" is standardised columns, "ranks" columns replaced by
@@ -73,13 +75,14 @@ def hsic_test(
     x_kernel: Kernel | None = None,
     y_kernel: Kernel | None = None,
     *,
+    given: Any = None,
     time_series: StrictBool | None = None,
     null: Literal["gamma", "permutation"] | None = None,
     permutations: PositiveInt = 999,
     seed: int = 0,
     rank: int | None = None,
 ) -> HSICTestResult:
-    """Test whether paired samples of x and y are independent.
+    """Test whether paired samples of x and y are independent, or independent given a third variable.
 
     It chooses its null and its scaling from the data, and reports both. Give the rows in their own order:
     that is how it recognises time series, clusters, and random walks, whose steps it tests.
@@ -93,6 +96,9 @@ def hsic_test(
         x_kernel: The kernel on x. By default an RBF on standardised columns, so that units do not matter.
             A column with wild cells is then replaced by its ranks, and integers that repeat are categories.
         y_kernel: The kernel on y, with the same default.
+        given: (n, ...), paired with `x`, with n ≥ 20. The test is then whether x and y are independent among
+            rows that agree in it. Its only null is gamma, for rows that are independent beyond what it
+            explains: put the earlier values of a series, or each row's cluster, among its columns.
         time_series: Whether the samples are consecutive steps of two series. The null is then all circular
             shifts of y, which keep its autocorrelation. By default they are, if both sides are autocorrelated
             and `null` is left out.
@@ -102,7 +108,7 @@ def hsic_test(
         seed: Seeds the permutations.
         rank: The maximum number of Nyström features for each kernel, for time and memory linear in n. The
             statistic is then that of `hsic(..., rank=rank)`, and the p-value that of the features. A series
-            of over 10,000 steps gets 64 by default.
+            of over 10,000 steps gets 64 by default, and a test with `given` 32.
 
     Returns:
         The statistic, its p-value, and what was chosen.
@@ -110,20 +116,30 @@ def hsic_test(
     Raises:
         KernwerkError: If the samples are unpaired, too few or not finite; if integers may be codes or
             amounts; if random walks come with a kernel; if the answer depends on whether the rows are only
-            sorted; if `null="permutation"` has more than 10,000 samples and no `rank`; or if the test does
-            not fit into the free memory.
+            sorted; if `null="permutation"` has more than 10,000 samples and no `rank`; if `given` comes with
+            shifts or permutations, or leaves series or clusters; or if the test does not fit into the free
+            memory.
 
     Examples:
         >>> x = torch.linspace(-1, 1, 200)
         >>> hsic_test(x, x**2).p_value < 0.001
         True
+        >>> z, a, b = torch.randn(3, 200, generator=torch.Generator().manual_seed(0))
+        >>> hsic_test(z + a, z**2 + b, given=z).p_value > 0.05
+        True
     """
+    if given is not None:
+        _check_conditional(time_series, null, rank)
+        x, y, z = _read_sides({"x": x_kernel, "y": y_kernel, "given": None}, x, y, given)
+        checks_order = time_series is None and null is None
+        statistic, p_value, scaling = conditional_test(x, y, z, (x_kernel, y_kernel), rank, checks_order)
+        return HSICTestResult(statistic, p_value, "gamma", scaling)
     if time_series and null is not None:
         raise KernwerkError(
             f"null={null!r} takes the rows to be independent. With time_series, leave it out."
         )
     is_dated = _has_dates(x) or _has_dates(y)
-    x, y = _read_sides(x, y, x_kernel, y_kernel)
+    x, y = _read_sides({"x": x_kernel, "y": y_kernel}, x, y)
     has_kernel = x_kernel is not None or y_kernel is not None
     samples, clusters = arrange_rows(x, y, False if null else time_series, has_kernel)
 
@@ -142,6 +158,16 @@ def hsic_test(
             "If they are steps in time, set time_series=True."
         )
     return result
+
+
+def _check_conditional(time_series: bool | None, null: str | None, rank: int | None) -> None:
+    HSICOptions(rank=rank)
+    if time_series:
+        raise KernwerkError(
+            "Shifts would part y from given. Leave out time_series, and add earlier values to given."
+        )
+    if null == "permutation":
+        raise KernwerkError("Permutations would part y from given. Leave out null.")
 
 
 def _has_dates(values: Any) -> bool:
@@ -217,16 +243,18 @@ def _test(
     return HSICTestResult(statistic, p_value, name, (x_scaling, y_scaling), sample.differences)
 
 
-def _read_sides(x: Any, y: Any, x_kernel: Kernel | None, y_kernel: Kernel | None) -> tuple[Side, Side]:
-    """Both arguments, on the device that is to test them."""
-    x, y = pair_rows(x=x, y=y)
-    x, y = read_side(x, "x", x_kernel is not None), read_side(y, "y", y_kernel is not None)
-    if (m := len(x.codes)) < MIN_TEST_ROWS:
+def _read_sides(kernels: dict[str, Kernel | None], *arguments: Any) -> list[Side]:
+    """The arguments, whose names are the keys of `kernels`, on the device that is to test them."""
+    paired = pair_rows(**dict(zip(kernels, arguments, strict=True)))
+    has_kernels = [kernel is not None for kernel in kernels.values()]
+    sides = [*map(read_side, paired, kernels, has_kernels)]
+    if (m := len(sides[0].codes)) < MIN_TEST_ROWS:
         raise KernwerkError(f"A test needs at least {MIN_TEST_ROWS} rows, not {m}.")
-    check_paired(m, len(y.codes))
-    is_small = m <= _CPU_ROWS and x_kernel is None and y_kernel is None
-    device = "cpu" if is_small else (y if x.amounts.is_cpu else x).amounts.device
-    return Side(x.amounts.to(device), x.codes), Side(y.amounts.to(device), y.codes)
+    for side, name in zip(sides, kernels, strict=True):
+        check_paired(m, len(side.codes), ("x", name))
+    is_small = m <= _CPU_ROWS and not any(has_kernels)
+    device = "cpu" if is_small else next((s.amounts.device for s in sides if not s.amounts.is_cpu), "cpu")
+    return [Side(side.amounts.to(device), side.codes) for side in sides]
 
 
 def _gamma(

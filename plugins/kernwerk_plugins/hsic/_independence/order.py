@@ -115,11 +115,20 @@ def _within_clusters(side: Side, starts: np.ndarray) -> Side:
 
 def are_series(x: Side, y: Side) -> bool:
     """Whether both sides are autocorrelated at the same lags. One side of independent rows would do."""
-    return _share_autocorrelation(x, y) and not (_is_sorted_by(x, y) or _is_sorted_by(y, x))
+    return _share_autocorrelation([_scores(x), _scores(y)]) and not _are_sorted(x, y)
 
 
-def _share_autocorrelation(x: Side, y: Side) -> bool:
-    scores = [_scores(x), _scores(y)]
+def residuals_are_series(x: Side, y: Side, *residuals: torch.Tensor) -> bool:
+    """The same for each side's bounded (n, r) residuals. Their ranks and sizes may follow the regressors."""
+    scores = [_normalised(each[:_MAX_ROWS].T[None].numpy()) for each in residuals]
+    return _share_autocorrelation(scores) and not _are_sorted(x, y)
+
+
+def _are_sorted(x: Side, y: Side) -> bool:
+    return _is_sorted_by(x, y) or _is_sorted_by(y, x)
+
+
+def _share_autocorrelation(scores: list[np.ndarray]) -> bool:
     n = scores[0].shape[2]
     # Each side's autocorrelations as z-values, (kinds of score, lags); and sums of them up to these lags.
     z_x, z_y = map(_autocorrelations, scores)
@@ -139,9 +148,13 @@ def _share_autocorrelation(x: Side, y: Side) -> bool:
 
 
 def _scores(side: Side) -> np.ndarray:
-    """(2, columns, n): ranks, and their sizes, which show volatility. Each kind has |SSᵀ| = 1."""
+    """(2, columns, n): ranks, and their sizes, which show volatility."""
     ranks = _rank_columns(Side(side.amounts[:_MAX_ROWS], side.codes[:_MAX_ROWS])).T
-    scores = np.stack([ranks, np.abs(ranks) - np.abs(ranks).mean(1, keepdims=True)])
+    return _normalised(np.stack([ranks, np.abs(ranks) - np.abs(ranks).mean(1, keepdims=True)]))
+
+
+def _normalised(scores: np.ndarray) -> np.ndarray:
+    """Scale each kind of score S, (columns, n), to |SSᵀ| = 1."""
     sizes = np.square(scores @ scores.transpose(0, 2, 1)).sum((1, 2), keepdims=True) ** 0.25
     return scores / np.where(sizes > 0, sizes, 1)
 

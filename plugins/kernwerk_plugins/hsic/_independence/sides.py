@@ -80,20 +80,26 @@ def _by_first_appearance(cells: np.ndarray) -> np.ndarray:
     return firsts.argsort().argsort()[codes]
 
 
-def scale_side(side: Side, kernel: Kernel | None) -> tuple[Tensor, Kernel | None, str]:
-    """The rows to test, their kernel unless it is the default one, and the name of the scaling."""
+def scale_side(
+    side: Side, kernel: Kernel | None, regressed: bool = False, ranked: bool = False
+) -> tuple[Tensor, Kernel | None, str]:
+    """The rows to test, their kernel unless it is the default one, and the name of the scaling.
+
+    Rows that are to be `regressed` always have 0/1 columns for their codes, and no wild cells. With
+    `ranked`, every column of amounts counts as wild.
+    """
     if kernel is not None:
         return side.amounts, kernel, "none"
     amounts, codes = side.amounts, torch.from_numpy(side.codes).to(side.amounts.device)
     width = int((side.codes.max(0) + 1).sum())
-    if width > _MAX_ONE_HOT and not amounts.shape[1]:
+    if width > _MAX_ONE_HOT and not (amounts.shape[1] or regressed):
         return codes, Delta(), "codes"
     parts, is_wild = [], np.zeros(0, bool)
     dtype = torch.float64 if amounts.dtype == torch.float64 else torch.float32
     if amounts.shape[1]:
         scaler = Scaler.of(amounts)
-        limit = _WILD if amounts.shape[1] + width > 1 else _WILD_ALONE
-        if (is_wild := scaler.scale.cpu().numpy() > limit * _median_deviations(amounts)).any():
+        limit = _WILD if regressed or amounts.shape[1] + width > 1 else _WILD_ALONE
+        if (is_wild := ranked | (scaler.scale.cpu().numpy() > limit * _median_deviations(amounts))).any():
             amounts, wild = amounts.to(dtype, copy=True), np.flatnonzero(is_wild).tolist()
             amounts[:, wild] = torch.from_numpy(ranks_of(as_plain(amounts[:, wild]))).to(amounts)
             scaler = Scaler.of(amounts)
