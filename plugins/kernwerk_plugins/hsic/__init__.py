@@ -1,4 +1,4 @@
-"""The Hilbert-Schmidt independence criterion, as a function, a loss and a test; and CKA."""
+"""The Hilbert-Schmidt independence criterion, as a function, a loss, a regulariser and a test; and CKA."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,6 +6,7 @@ from kernwerk import Loss, Offset, hookimpl
 from kernwerk_plugins.hsic._cka import cka
 from kernwerk_plugins.hsic._independence.hsic_test import HSICTestResult, hsic_test
 from kernwerk_plugins.hsic._losses import FeatureHSICLoss, GroupHSICLoss, HSICLoss
+from kernwerk_plugins.hsic._penalty import HSICPenalty
 from kernwerk_plugins.hsic._statistic import hsic
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ __all__ = [
     "FeatureHSICLoss",
     "GroupHSICLoss",
     "HSICLoss",
+    "HSICPenalty",
     "HSICTestResult",
     "Offset",
     "cka",

@@ -1,9 +1,9 @@
 """HSIC as a loss: on the residuals, and as a penalty on what the features tell of the groups.
 
-Each loss chooses two sets of rows and their kernels, and `_hsic` passes those to `estimate` in _statistic.py.
+Each loss chooses two sets of rows and their kernels for `estimate` in _statistic.py. The group penalty does so
+in _groups.py.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -15,8 +15,17 @@ from torch.nn import functional
 from kernwerk import Kernel, KernwerkError, Loss, Ranks, align
 from kernwerk.utils import validate_settings
 from kernwerk_plugins.hsic._autograd import MIN_ROWS, Estimator, HSICOptions
-from kernwerk_plugins.hsic._backends.common import not_finite_error
 from kernwerk_plugins.hsic._backends.whole import padded_hsic
+from kernwerk_plugins.hsic._groups import (
+    FEATURE_MOMENTUM,
+    Attribute,
+    GroupPenalty,
+    checked_groups,
+    continuous_columns,
+    is_one_hot,
+    penalty_kernels,
+    standardise,
+)
 from kernwerk_plugins.hsic._statistic import (
     DELTA,
     SINGLE_RANK,
@@ -27,24 +36,12 @@ from kernwerk_plugins.hsic._statistic import (
 )
 from kernwerk_plugins.kernels import RBF
 
-#: Learned features change their scale throughout training, so their bandwidth follows them.
-FEATURE_MOMENTUM = 0.1
 FeatureKernel = Annotated[Kernel | None, {"_name_": "rbf", "momentum": FEATURE_MOMENTUM}]
 
 # HSIC falls again once residuals outgrow the bandwidth. At the plain median an untrained model sits
 # near that peak, and descent often runs off on the wrong side.
 _RESIDUAL_FACTOR = 2.0
 _ResidualKernel = Annotated[Kernel | None, {"_name_": "rbf", "median_factor": _RESIDUAL_FACTOR}]
-
-# On one-hot rows this Gaussian kernel is a constant, which HSIC ignores, plus a multiple of the delta kernel.
-_ONE_HOT_SIGMA = 0.5
-_DELTA_MULTIPLE = 1 - math.exp(-1 / _ONE_HOT_SIGMA**2)
-# The median rule's bandwidth for ranks that are spread evenly from 0 to 1.
-_RANK_SIGMA = (1 - math.sqrt(0.5)) / math.sqrt(2)
-# A fraction of the mean variance. It keeps standardisation from amplifying a nearly dead unit.
-_VARIANCE_FLOOR = 0.01
-
-Attribute = Literal["auto", "categorical", "continuous"]
 
 
 class BaseHSICLoss(Loss):
@@ -67,10 +64,9 @@ class BaseHSICLoss(Loss):
             raise KernwerkError(f"HSIC needs paired rows, but this rank has {[*map(len, batch)]} of each.")
         return [self._row_ranks.gather(rows) for rows in batch]
 
-    def _hsic(self, x: Tensor, y: Tensor, kernels: tuple[Kernel, Kernel], names: tuple[str, str]) -> Tensor:
-        """HSIC of the gathered batch. Every rank updates its kernels from the same samples, so they agree."""
-        options = HSICOptions(self.estimator, self.rank, self.fused, self._tile_ranks, names)
-        return estimate(x, y, *kernels, options)
+    def _options(self, first: str, second: str) -> HSICOptions:
+        """For the gathered batch. Every rank updates its kernels from the same samples, so they agree."""
+        return HSICOptions(self.estimator, self.rank, self.fused, self._tile_ranks, (first, second))
 
     def _require_features(self, features: Tensor | None) -> Tensor:
         if features is None:
@@ -128,7 +124,7 @@ class HSICLoss(_ResidualLoss):
     def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> Tensor:
         inputs, residuals = self._with_residuals(inputs, prediction, target)
         kernels = self._kernel_on(inputs), self.residual_kernel
-        return self._hsic(inputs, residuals, kernels, ("the inputs", "the residuals"))
+        return estimate(inputs, residuals, *kernels, self._options("the inputs", "the residuals"))
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> None:
         inputs, residuals = self._with_residuals(inputs, prediction, target)
@@ -204,7 +200,7 @@ class FeatureHSICLoss(_ResidualLoss):
     ) -> Tensor:
         rows = self._with_residuals(self._require_features(features).detach(), prediction, target)
         kernels = self.feature_kernel, self.residual_kernel
-        return self._hsic(*rows, kernels, ("the features", "the residuals"))
+        return estimate(*rows, *kernels, self._options("the features", "the residuals"))
 
     def fit(
         self, prediction: Tensor, target: Tensor, inputs: Tensor | None = None, features: Tensor | None = None
@@ -223,10 +219,11 @@ def _or_default(residual_kernel: Kernel | None) -> Kernel:
 class GroupHSICLoss(BaseHSICLoss):
     """Another loss, plus weight × HSIC between the learned features and the groups.
 
-    It serves fairness and domain invariance. Call it like the base loss, with `groups=`, (n,), and
-    `features=`, (n, features). Categories are compared by the delta kernel, so their numbers are only labels.
-    A continuous attribute is compared by an RBF on its ranks within the batch. Each feature is standardised
-    within the batch, so its scale cannot lower the penalty. A batch with one group has no penalty.
+    It serves fairness and domain invariance. Call it like the base loss, with `features=`, (n, features), and
+    `groups=`, which is (n,), or (n, k) for several sensitive attributes. Categories are compared by the delta
+    kernel, so their numbers are only labels. A continuous attribute is compared by an RBF on its ranks within
+    the batch. Several attributes get the sum of their kernels, plus their product. Each feature is
+    standardised within the batch, so its scale cannot lower the penalty. A batch with one group has none.
 
     Args:
         base: The loss on the predictions. By default, cross-entropy if the first targets are class labels or
@@ -239,8 +236,10 @@ class GroupHSICLoss(BaseHSICLoss):
         fused: Whether to compute two Gaussian kernels with Triton, on an NVIDIA GPU. It excludes `rank`.
         ranks: In your own DDP loop, pass `Ranks.current()` and give each rank its own samples. The value is
             then that of all ranks' samples together, and DDP's averaged gradient is that of one process.
-        attribute: What the groups are. "auto" takes floats, and a table's column of measurements, as
-            "continuous", and all else as "categorical".
+        attribute: What the groups are, for all attributes or for each. "auto" takes floats, and a table's
+            column of measurements, as "continuous", and all else as "categorical".
+        given: "target" asks for independence given the target, as equalised odds does. HSIC is then averaged
+            over the classes, or over strata of like numbers or 0/1 labels.
     """
 
     needs_groups = True
@@ -259,19 +258,16 @@ class GroupHSICLoss(BaseHSICLoss):
         rank: int | None = None,
         fused: bool = False,
         ranks: Ranks = SINGLE_RANK,
-        attribute: Attribute = "auto",
+        attribute: Attribute | Sequence[Attribute] = "auto",
+        given: Literal["target"] | None = None,
     ) -> None:
         super().__init__(estimator, rank, fused, ranks)
         base = _DefaultLoss() if base is None else base
         if not isinstance(base, Loss) or base.saturates:
             # A run would fall back on its warm start, which has no penalty.
             raise KernwerkError("base must be a loss that needs no warm start, such as cross_entropy or mse.")
-        self.base, self.weight, self.attribute = base, weight, attribute
-        self.feature_kernel, self._group_kernel = resolve_kernels(
-            RBF(momentum=FEATURE_MOMENTUM) if feature_kernel is None else feature_kernel, RBF(_ONE_HOT_SIGMA)
-        )
-        if any(parameter.requires_grad for parameter in self.feature_kernel.parameters()):
-            raise KernwerkError("A learnable feature_kernel would learn to see nothing. Leave learnable out.")
+        self.base, self.weight, self.attribute, self.given = base, weight, attribute, given
+        self.feature_kernel, self._group_kernel = penalty_kernels(feature_kernel)
         self.offset_free = base.offset_free
         self.min_batch_size = max(self.min_batch_size, base.min_batch_size)
 
@@ -299,45 +295,37 @@ class GroupHSICLoss(BaseHSICLoss):
                 f"HSIC needs paired rows, but found {len(features)} of features and {len(prediction)} of "
                 "predictions. Choose a feature_layer that gives one row for each."
             )
-        if groups is None or groups.shape != (len(features),):
-            raise KernwerkError("The group penalty needs a number for each row, as groups=.")
-        if groups.is_floating_point() and not groups.isfinite().all():
-            raise not_finite_error("the groups")
+        groups = checked_groups(groups, len(features))
         if self.weight and self.training and prediction.requires_grad and not features.requires_grad:
             raise KernwerkError(
                 "The group penalty cannot act, because no trained layer comes before the features. Use a "
                 "network such as model=mlp, and neither freeze nor detach its features."
             )
         prediction, target, inputs, groups, features = self._gather(
-            prediction,
-            target,
-            inputs,
-            groups.detach() if groups.is_floating_point() else groups.long(),
-            features,
+            prediction, target, inputs, groups, features
         )
         wanted = {"groups": groups} if self.base.needs_groups else {}
         value = self.base(prediction, target, inputs, **wanted, **self._for_base(features))
-        return value + self.weight * self._penalty(features, groups) if self.weight else value
+        return value + self.weight * self._penalty(features, groups, target) if self.weight else value
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor, features: Tensor | None = None) -> None:
         *batch, features = self._gather(prediction, target, inputs, self._require_features(features))
         self.base.fit(*batch, **self._for_base(features))
-        self.feature_kernel.fit(_standardise(features))
+        self.feature_kernel.fit(standardise(features))
 
     def _for_base(self, features: Tensor) -> dict[str, Tensor]:
         return {"features": features} if self.base.needs_features else {}
 
-    def _penalty(self, features: Tensor, groups: Tensor) -> Tensor:
-        features = _standardise(features)
-        if (groups == groups[0]).all():
-            return 0 * features.sum()  # DDP expects a gradient for every layer.
-        is_measured = groups.is_floating_point() or self.continuous_groups
-        if self.attribute == "continuous" or (self.attribute == "auto" and is_measured):
-            points, multiple = _ranks(groups).to(features) * (_ONE_HOT_SIGMA / _RANK_SIGMA), 1.0
-        else:
-            points, multiple = _one_hot(groups).to(features), _DELTA_MULTIPLE
-        kernels = self.feature_kernel, self._group_kernel
-        return self._hsic(features, points, kernels, ("the features", "the groups")) / multiple
+    def _penalty(self, features: Tensor, groups: Tensor, target: Tensor) -> Tensor:
+        found = groups.is_floating_point() or self.continuous_groups
+        if self.attributes is not None and groups.ndim == 1 and not groups.is_floating_point():
+            groups = self.attributes[groups.to(self.attributes.device)]
+        continuous = continuous_columns(groups, self.attribute, found)
+        options = self._options("the features", "the groups")
+        penalty = GroupPenalty(
+            groups, continuous, target if self.given else None, self._group_kernel, options
+        )
+        return penalty(features, self.feature_kernel)
 
 
 class _DefaultLoss(Loss):
@@ -362,32 +350,5 @@ class _DefaultLoss(Loss):
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> None:
         if not self.decided:
-            _, target = align(prediction, target)
-            is_one_hot = ((target == 0) | (target == 1)).all() & (target.sum(1) == 1).all()
-            self.has_classes.fill_(bool(is_one_hot) and target.shape[1] > 1)
+            self.has_classes.fill_(is_one_hot(align(prediction, target)[1]))
             self.decided.fill_(True)
-
-
-def _standardise(features: Tensor) -> Tensor:
-    """Standardise each feature, with gradients through the scale.
-
-    Otherwise the network shrinks the features that tell the group, and the next layer enlarges them again.
-    """
-    features = features if features.dtype == torch.float64 else features.float()
-    centred = features - features.mean(0)
-    variances = centred.square().mean(0)
-    variances = variances + _VARIANCE_FLOOR * variances.mean()
-    return centred / torch.where(variances > 0, variances, 1).sqrt()
-
-
-def _ranks(values: Tensor) -> Tensor:
-    """(n, 1), from 0 to 1. They need no units and ignore outliers, and a table's group indices give them."""
-    ordered, values = values.sort().values, values.contiguous()
-    places = torch.searchsorted(ordered, values) + torch.searchsorted(ordered, values, right=True)
-    return places[:, None] / (2 * len(values))
-
-
-def _one_hot(groups: Tensor) -> Tensor:
-    """(n, groups present), ordered by first appearance, so that relabelling changes not even the rounding."""
-    members = (groups[:, None] == groups.unique()).int()
-    return members[:, members.argmax(0).argsort()]

@@ -1,5 +1,6 @@
 """The function `hsic`: it converts and checks its arguments, adapts the kernels, and runs a back end."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -74,14 +75,29 @@ def hsic(
     return estimate(x, y, *kernels, HSICOptions(estimator, rank, fused, SINGLE_RANK))
 
 
-def estimate(x: Tensor, y: Tensor, x_kernel: Kernel, y_kernel: Kernel, options: HSICOptions) -> Tensor:
-    """HSIC of (m, d) rows: adapt the kernels, then let a back end compute the value and its gradient."""
+def estimate(
+    x: Tensor,
+    y: Tensor,
+    x_kernel: Kernel,
+    y_kernel: Kernel,
+    options: HSICOptions,
+    strata: Sequence[Tensor] | None = None,
+) -> Tensor:
+    """HSIC of (m, d) rows: adapt the kernels, then let a back end compute the value and its gradient.
+
+    With `strata` of row numbers, it is the sum of each one's HSIC times its share of the rows.
+    """
     if x.is_mps or y.is_mps:  # MPS has no float64.
-        return estimate(x.cpu(), y.cpu(), x_kernel, y_kernel, options).float().to("mps")
-    kernels = x_kernel, y_kernel
+        return estimate(x.cpu(), y.cpu(), x_kernel, y_kernel, options, strata).float().to("mps")
+    kernels, dtype = (x_kernel, y_kernel), precision_of(x, y)
     with without_autocast(x):
         prepare_kernels(x, y, kernels, options)
-        return run_back_end((x, y), kernels, options, precision_of(x, y))
+        if strata is None:
+            return run_back_end((x, y), kernels, options, dtype)
+        order, sizes = torch.cat([*strata]).to(x.device), [*map(len, strata)]
+        parts = zip(x[order].split(sizes), y[order].split(sizes), strict=True)
+        totals = [run_back_end(rows, kernels, options, dtype) * len(rows[0]) for rows in parts]
+        return torch.stack(totals).sum() / len(x)
 
 
 def prepare_kernels(x: Tensor, y: Tensor, kernels: tuple[Kernel, Kernel], options: HSICOptions) -> None:
