@@ -1,4 +1,4 @@
-"""The roles of a table's columns: targets, features and groups."""
+"""The roles of a table's columns: targets, features, groups and sensitive attributes."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kernwerk import (
     Data,
+    Dependence,
     KernwerkError,
     class_indices,
     find_columns,
@@ -219,6 +220,58 @@ def is_continuous(cells: pd.Series) -> bool | None:
     if cells.dtype.kind not in "iuf":
         return False
     return True if Data.is_continuous(cells) else None
+
+
+@dataclass(frozen=True)
+class SensitiveColumns:
+    """Sensitive attributes, as numbers.
+
+    Attributes:
+        labels: For each column, its categories; or None if it is continuous.
+        values: (rows, columns), the amounts, or the indices of the categories.
+    """
+
+    labels: dict[str, list[str] | None]
+    values: Tensor
+
+    @classmethod
+    def from_frame(cls, frame: pd.DataFrame, categorical: list[str]) -> SensitiveColumns:
+        """Read all columns of a frame without empty cells."""
+        labels, values = dict[str, list[str] | None](), []
+        for name, cells in frame.items():
+            if cells.dtype.kind in "mM":
+                raise KernwerkError(f"The sensitive attribute {name!r} holds times. Give it as a number.")
+            if (count := cells.nunique()) < 2:
+                raise KernwerkError(f"The sensitive attribute {name!r} has only one value. Leave it out.")
+            is_numeric = cells.dtype.kind in "iuf" or _is_mostly_numeric(cells)
+            if is_numeric and name not in categorical and count >= Dependence.MANY_GROUPS:
+                column, labels[name] = torch.from_numpy(_require_numbers(frame, name)), None
+            elif count > max(len(cells) / 2, _MAX_CATEGORY_LEVELS):
+                raise KernwerkError(f"Most rows of {name!r} are a category of their own. Merge some.")
+            else:
+                column, labels[name] = groups_of(cells, "season")
+            values.append(column.double())
+        return cls(labels, torch.stack(values, 1))
+
+    @property
+    def continuous(self) -> list[str]:
+        return [name for name, labels in self.labels.items() if labels is None]
+
+    def followed_by(self, frame: pd.DataFrame) -> SensitiveColumns:
+        """Append the rows of a second file."""
+        columns = [
+            numeric_columns(frame, [name])[:, 0] if labels is None else places_among(frame[name], labels)
+            for name, labels in zip(find_columns(frame, self.labels), self.labels.values(), strict=True)
+        ]
+        more = torch.stack([column.double() for column in columns], 1)
+        return SensitiveColumns(self.labels, torch.cat([self.values, more]))
+
+    def describe(self) -> str:
+        kinds = (
+            f"{name!r} ({'continuous' if labels is None else f'{len(labels):,} categories'})"
+            for name, labels in self.labels.items()
+        )
+        return f"Sensitive attributes: {', '.join(kinds)}."
 
 
 def places_among(cells: pd.Series, labels: list[str]) -> Tensor:

@@ -31,6 +31,7 @@ from kernwerk import (
 from kernwerk.utils import as_list, check_settings, warn
 from kernwerk_plugins.datasets._columns import (
     Period,
+    SensitiveColumns,
     TargetColumns,
     choose_features,
     groups_of,
@@ -59,8 +60,8 @@ class Table(Reading, Dataset):
         path: The table's file.
         target: The column or columns to predict.
         test_path: A second table with the same columns, for the shifted test set.
-        features: The input columns. By default, all but the targets, those in `drop`, row numbers, and a
-            group that is not a date.
+        features: The input columns. By default, all but the targets, those in `drop`, row numbers, the
+            sensitive attributes, and a group that is not a date.
         drop: Columns to leave out.
         task: "auto" is regression for a numeric target, and classification for any other. With
             "multilabel", each target column is a label, as 0 and 1 or as false and true.
@@ -72,6 +73,9 @@ class Table(Reading, Dataset):
         cv: How rows are held out for testing, validation and a solver's folds: "rows" at random, whole
             "groups", or blocks of "time". "auto" looks for rows that depend on each other.
         fix_typos: Whether to replace a training target that is plainly mistyped.
+        sensitive: The columns of sensitive attributes, such as sex and age. They take the place of `group`
+            in the loss, and have no say in how rows are held out. Numbers with ten or more values are
+            continuous, unless they are in `categorical`.
     """
 
     path: str
@@ -87,6 +91,7 @@ class Table(Reading, Dataset):
     weight: str | None = None
     cv: str = "auto"
     fix_typos: bool = True
+    sensitive: str | Sequence[str] = ()
 
     def __post_init__(self) -> None:
         check_settings(Table, vars(self))
@@ -101,7 +106,7 @@ class Table(Reading, Dataset):
 
     def load(self, seed: int) -> Data:
         """Read the rows, hold some out at random or else in blocks, and encode them."""
-        rows = self.rows()
+        rows = self._rows()
         if rows.unlabelled is not None:
             raise KernwerkError(
                 f"{self.test_path} has no values of {', '.join(map(repr, rows.target_columns))}, so it is no "
@@ -110,7 +115,8 @@ class Table(Reading, Dataset):
         numbers = torch.arange(rows.own)
         train, source = Split(numbers, numbers).hold_out(self.holdout, seed)
         shifted = torch.arange(rows.own, len(rows.frame)) if self.test_path is not None else None
-        data = rows.data(train.inputs, None if source is None else source.inputs, shifted)
+        parts = train.inputs, None if source is None else source.inputs
+        data = rows.data(*parts, shifted)
         notes = []
         # Most tables show no dependence in these training rows, and need not be encoded again.
         if self.cv != FORMAT_3 and _dependence_in(data, self.cv):
@@ -118,8 +124,11 @@ class Table(Reading, Dataset):
             dependence = _dependence_in(whole, self.cv)
             if dependence:
                 notes = [f"{dependence.describe(whole.shape.columns)} data.cv=rows splits at random."]
-                data = self._split_in_blocks(rows, whole, dependence, shifted, seed)
+                parts = self._hold_out_blocks(whole, dependence, seed)
+                data = self._split_in_blocks(rows, whole, dependence, *parts, shifted)
         data = data if isinstance(data.cv, Dependence) else replace(data, cv="rows")
+        if rows.sensitive is not None:
+            data = _with_attributes(data, rows.sensitive, train=parts[0], source=parts[1], target=shifted)
         has_few = len(rows.group_labels) < Dependence.MANY_GROUPS and self.cv != "groups"
         if rows.groups is not None and (has_few or data.cv == "rows"):
             notes.append(
@@ -133,16 +142,28 @@ class Table(Reading, Dataset):
         assert data.encoding is not None
         return replace(data, notes=[*rows.notes, *_log_each([*rows.describe(data.encoding), *notes])])
 
-    def _split_in_blocks(
-        self, rows: TableRows, whole: Data, dependence: Dependence, shifted: Tensor | None, seed: int
-    ) -> Data:
+    def _hold_out_blocks(
+        self, whole: Data, dependence: Dependence, seed: int
+    ) -> tuple[Tensor, Tensor | None]:
         """Hold out whole groups or the latest times, where rows depend on each other."""
         assert isinstance(whole.train, Split)
-        train, source = torch.arange(rows.own), None
+        train, source = torch.arange(len(whole.train)), None
         if self.holdout:
             train, source = dependence.hold_out(whole.train, self.holdout, seed, last=True)
         if len(dependence.blocks[train].unique()) < 2:
             raise KernwerkError("Fewer than two groups or times are left to train on. Set data.cv=rows.")
+        return train, source
+
+    @staticmethod
+    def _split_in_blocks(
+        rows: TableRows,
+        whole: Data,
+        dependence: Dependence,
+        train: Tensor,
+        source: Tensor | None,
+        shifted: Tensor | None,
+    ) -> Data:
+        """Encode the rows that `_hold_out_blocks` chose, with their groups and blocks."""
         if dependence.kind == "time":  # The stored model trains on the latest rows too.
             data = rows.data(torch.arange(rows.own), None, shifted)
             data = replace(
@@ -185,13 +206,21 @@ class Table(Reading, Dataset):
 
         A test file without targets is kept apart, as `unlabelled`.
         """
+        if as_list(self.sensitive):
+            raise KernwerkError(
+                "This task makes its own splits, and takes no data.sensitive. Leave it out, or use train."
+            )
+        return self._rows()
+
+    def _rows(self) -> TableRows:
         frame = self._read_training_file()
         with _errors_prefixed_with(self.path):
             targets = TargetColumns.from_frame(frame, as_list(self.target), self.task)
             rows = self._select_rows(frame, targets)
         if self.test_path is None:
             return rows
-        unused = frame.columns.difference([*rows.frame, *targets.columns])
+        amounts = [] if rows.sensitive is None else rows.sensitive.continuous
+        unused = frame.columns.difference([*rows.frame, *targets.columns, *amounts])
         as_text = [*rows.categorical, *targets.text_columns, *unused]
         test = self.read(self.test_path, as_text, frame.attrs["habits"])
         has_targets = _has_values(test, targets.columns)
@@ -219,22 +248,31 @@ class Table(Reading, Dataset):
         """Give each column its role, and drop the rows that have no target, no group or no weight."""
         group = _find_role(frame, self.group, "group", targets)
         weight = _find_role(frame, self.weight, "weight", targets)
+        named = (_find_role(frame, name, "sensitive", targets) for name in as_list(self.sensitive))
+        sensitive = [*dict.fromkeys(map(str, named))]
         # Dates stay a feature: their hour and weekday mean the same in every season.
         group_column = str(group) if group and frame[group].dtype.kind != "M" else None
         chosen, dropped = as_list(self.features), find_columns(frame, as_list(self.drop))
         if not chosen:
-            dropped += [name for name in (group_column, weight) if name]
+            dropped += [name for name in (group_column, weight, *sensitive) if name]
         columns, categorical = choose_features(
             frame, targets.columns, chosen, dropped, as_list(self.categorical), self.cv == FORMAT_3
         )
         values = targets.encode(frame)
         weights = None if weight is None else _read_weights(frame, weight)
-        kept = _usable_rows(self.path, values, targets, None if group is None else frame[group], weights)
+        needed = {f"the group {group!r}": frame[group]} if group else {}
+        needed |= {f"the sensitive attribute {name!r}": frame[name] for name in sensitive}
+        kept = _usable_rows(self.path, values, targets, needed, weights)
         if weights is not None and (is_empty := weights.isnan().numpy() & kept).any():
             raise KernwerkError(
                 f"The weight {weight!r} is empty in data row {is_empty.argmax() + 1}. Fill it."
             )
         groups, labels = groups_of(frame[group][kept], self.period) if group else (None, [])
+        attributes, notes = None, [targets.describe(self.task)]
+        if sensitive:
+            codes = find_columns(frame, as_list(self.categorical))
+            attributes = SensitiveColumns.from_frame(frame.loc[kept, sensitive], codes)
+            notes.append(attributes.describe())
         dates = frame.select_dtypes(["datetime", "datetimetz"])
         # Codes for single columns travel in the frame's record.
         given = self.missing if isinstance(self.missing, list | tuple) else [self.missing]
@@ -250,13 +288,14 @@ class Table(Reading, Dataset):
             group_labels=labels,
             categorical=categorical,
             missing=[code for code in given if isinstance(code, str | int | float) and str(code)[:1] != "{"],
-            notes=[*frame.attrs.get("notes", ()), *_log_each([targets.describe(self.task)])],
+            notes=[*frame.attrs.get("notes", ()), *_log_each(notes)],
             dates=dates.iloc[kept, 0].to_numpy("datetime64[s]") if len(dates.columns) else None,
             weights=None if weights is None else weights[kept],
             cv=self.cv,
             group_column=group_column,
             fix_typos=self.fix_typos,
             continuous_groups=group is not None and is_continuous(frame[group][kept]),
+            sensitive=attributes,
         )
 
 
@@ -288,6 +327,7 @@ class TableRows:
         continuous_groups: Whether `group_column` holds measurements, such as an age, and not labels.
             None means whole numbers that may be either.
         multilabel: Whether each target column is a label.
+        sensitive: The sensitive attributes, which only `Table.load` reads; or None.
     """
 
     frame: pd.DataFrame
@@ -310,6 +350,7 @@ class TableRows:
     test_groups: Tensor | None = None
     continuous_groups: bool | None = False
     multilabel: bool = False
+    sensitive: SensitiveColumns | None = None
 
     def data(self, train: Tensor, source: Tensor | None = None, target: Tensor | None = None) -> Data:
         """Split and encode the rows. The encoding is fitted to the training rows alone.
@@ -374,6 +415,19 @@ class TableRows:
             yield f"Left out, being {_UNUSABLE}: {', '.join(unused)}."
 
 
+def _with_attributes(data: Data, sensitive: SensitiveColumns, **numbers: Tensor | None) -> Data:
+    """Make the sensitive attributes the groups of each split, whose rows have these `numbers`."""
+    splits: dict[str, Any] = {
+        name: replace(
+            getattr(data, name), groups=sensitive.values[own] if own.max() < len(sensitive.values) else None
+        )
+        for name, own in numbers.items()
+        if own is not None
+    }
+    continuous = tuple(name in sensitive.continuous for name in sensitive.labels)
+    return replace(data, **splits, continuous_groups=continuous, group_names=None)
+
+
 def _varies_in_case(frame: pd.DataFrame, names: list[str]) -> bool:
     with suppress(KernwerkError):
         labels = (frame[name].dropna().drop_duplicates() for name in find_columns(frame, names))
@@ -397,13 +451,17 @@ def _read_weights(frame: pd.DataFrame, column: str) -> Tensor:
 
 
 def _usable_rows(
-    path: str, values: Tensor, targets: TargetColumns, group: pd.Series | None, weights: Tensor | None = None
+    path: str,
+    values: Tensor,
+    targets: TargetColumns,
+    needed: Mapping[str, pd.Series],
+    weights: Tensor | None = None,
 ) -> np.ndarray:
-    """Return a mask of the rows to keep, and warn of the others."""
+    """Return a mask of the rows to keep, and warn of the others. The `needed` cells must be filled."""
     unlabelled = (values < 0 if targets.classes else values.isnan().all(1)).numpy()
     reasons = {f"the target {', '.join(map(repr, targets.columns))} is empty": unlabelled}
-    if group is not None:
-        reasons[f"the group {group.name!r} is empty"] = group.isna().to_numpy() & ~unlabelled
+    for name, cells in needed.items():
+        reasons[f"{name} is empty"] = cells.isna().to_numpy() & ~np.any(list(reasons.values()), axis=0)
     if weights is not None:
         reasons["the weight is 0"] = (weights == 0).numpy() & ~np.any(list(reasons.values()), axis=0)
     kept = ~np.any(list(reasons.values()), axis=0)
@@ -427,11 +485,19 @@ def _add_test_rows(
     values, kept = None, np.ones(len(test), bool)
     if targets is not None:
         values = targets.encode(test)
-        kept = _usable_rows(path, values, targets, None)
+        kept = _usable_rows(path, values, targets, {})
     rows = replace(rows, notes=[*rows.notes, *test.attrs.get("notes", ())])
     if rows.group_column and _has_values(test, [rows.group_column]):
         cells = test[find_columns(test, [rows.group_column])[0]]
         rows = replace(rows, test_groups=places_among(cells[kept], rows.group_labels))
+    if rows.sensitive is not None and targets is not None:
+        names = [*rows.sensitive.labels]
+        if all(_has_values(test, [name]) for name in names) and test.loc[
+            kept, find_columns(test, names)
+        ].notna().all(axis=None):
+            rows = replace(rows, sensitive=rows.sensitive.followed_by(test[kept]))
+        else:
+            warn(f"{path} lacks some sensitive attributes, so its rows are not scored by group.")
     features = test[find_columns(test, rows.frame.columns)].set_axis(rows.frame.columns, axis=1)
     features = _match_dtypes(rows.frame, features, rows.categorical)
     if values is None:

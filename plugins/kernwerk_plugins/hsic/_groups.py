@@ -52,7 +52,7 @@ def checked_groups(groups: Any, rows: int) -> Tensor:
         or 0 in groups.shape[1:]
     ):
         raise KernwerkError(
-            f"The group penalty needs a tensor with a number or several for each of the {rows} rows, as groups=."
+            f"The group penalty needs a tensor of shape ({rows},) or ({rows}, attributes), as groups=."
         )
     if groups.is_floating_point() and not groups.isfinite().all():
         raise not_finite_error("the groups")
@@ -179,8 +179,8 @@ def _strata(target: Tensor, groups: Tensor, continuous: Sequence[bool]) -> list[
         strata = [rows for rows in strata if len(rows) >= MIN_ROWS["unbiased"]]
         if 2 * sum(map(len, strata)) < len(labels) and len(labels) >= 2 * _STRATUM_ROWS:
             warn(
-                "Most rows of a batch are in classes of fewer than 4 rows, which the penalty given the target "
-                "cannot see. Use a larger batch. If the targets are amounts, give them as floats."
+                "Most rows of a batch are in classes of fewer than 4 rows, which the penalty given the "
+                "target cannot see. Use a larger batch. If the targets are amounts, give them as floats."
             )
     else:
         columns = zip(groups.T, continuous, strict=True)

@@ -1,7 +1,7 @@
 """HSIC as a loss: on the residuals, and as a penalty on what the features tell of the groups.
 
-Each loss chooses two sets of rows and their kernels for `estimate` in _statistic.py. The group penalty does so
-in _groups.py.
+Each loss chooses two sets of rows and their kernels for `estimate` in _statistic.py. The group penalty does
+so in _groups.py.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, as_plain
-from kernwerk.utils import warn
+from kernwerk.utils import permutation, warn
 from kernwerk_plugins.hsic._backends.low_rank import BoundKernel
 from kernwerk_plugins.hsic._independence.gamma import gamma_tail, simes
 from kernwerk_plugins.hsic._independence.order import residuals_are_series
@@ -30,6 +30,8 @@ _RANK, _PRODUCTS, _PLACES = 32, 128, 12
 _REGRESSED = 3
 # A column with so few values has no noise that adds to its mean.
 _FEW_VALUES = 10
+# A share of the mean size of the residuals. It keeps their logarithms from being wild near 0.
+_LEAST_SCALE = 0.3
 # The rows for a median bandwidth.
 _MEDIAN_ROWS = 400
 # What the regression leaves shifts the statistic by at most about so many standard errors, even if x and y
@@ -82,14 +84,16 @@ def conditional_test(
         basis = basis.finer()
         means = basis.fit((x_rows, y_rows))
         misses = basis.misses(means.residuals)
-    f, g = map(_views_of, (x, y), kernels, (x_rows, y_rows), means.residuals, [rank] * 2)
+    f, g = map(_views_of, (x, y), kernels, (x_rows, y_rows), _evened(basis, means.residuals), [rank] * 2)
     if not (f[_MEDIAN].numel() and g[_MEDIAN].numel()):
         return 0.0, 1.0, (x_scaling, y_scaling)
 
     shapes = basis.fit([each[_MEDIAN][:, :_REGRESSED] for each in (f, g)])
     explained, left = basis.leading(means.variances + shapes.variances, _BIAS * math.sqrt(n), n // 2)
     f, g = ({view: _residuals(own, explained) for view, own in each.items()} for each in (f, g))
-    if checks_order and residuals_are_series(x, y, f[_WIDE][:, :_REGRESSED], g[_WIDE][:, :_REGRESSED]):
+    if checks_order and residuals_are_series(
+        x, y, _refilled(f[_WIDE], explained, 1), _refilled(g[_WIDE], explained, 2)
+    ):
         raise KernwerkError(
             "Beyond what given explains, neighbouring rows are alike in both x and y, so the test would be "
             "wrong. Add the earlier values of a series, or each row's cluster, to given. If the rows are "
@@ -139,6 +143,13 @@ def _median_fit(columns: np.ndarray, target: np.ndarray) -> np.ndarray:
     return fitted
 
 
+def _evened(basis: Basis, residuals: Sequence[Tensor]) -> list[Tensor]:
+    """The residuals over their fitted scale, so that the noisiest rows do not drown the others."""
+    logs = [_centred((each.abs() + _LEAST_SCALE * each.abs().mean(0) + 1e-100).log()) for each in residuals]
+    rests = basis.fit(logs).residuals
+    return [each * (rest - log).exp() for each, log, rest in zip(residuals, logs, rests, strict=True)]
+
+
 def _views_of(
     side: Side, kernel: Kernel | None, rows: Tensor, residuals: Tensor, rank: int
 ) -> dict[_View, Tensor]:
@@ -180,6 +191,13 @@ def _principal(features: Tensor) -> Tensor:
 
 def _residuals(features: Tensor, explained: Tensor) -> Tensor:
     return _principal(features - explained @ (explained.T @ features))
+
+
+def _refilled(residuals: Tensor, explained: Tensor, seed: int) -> Tensor:
+    """The leading residuals, with noise in the directions removed. Their lack would look like a series."""
+    leading = residuals[:, :_REGRESSED]
+    shuffled = leading[permutation(len(leading), seed)] / math.sqrt(1 - explained.shape[1] / len(leading))
+    return leading + explained @ (explained.T @ shuffled)
 
 
 def _products(f: Tensor, g: Tensor) -> Tensor:

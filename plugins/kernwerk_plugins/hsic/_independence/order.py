@@ -121,14 +121,15 @@ def are_series(x: Side, y: Side) -> bool:
 def residuals_are_series(x: Side, y: Side, *residuals: torch.Tensor) -> bool:
     """The same for each side's bounded (n, r) residuals. Their ranks and sizes may follow the regressors."""
     scores = [_normalised(each[:_MAX_ROWS].T[None].numpy()) for each in residuals]
-    return _share_autocorrelation(scores) and not _are_sorted(x, y)
+    # A false alarm refuses the test, where elsewhere it only changes the null. So it needs more evidence.
+    return _share_autocorrelation(scores, errors=3) and not _are_sorted(x, y)
 
 
 def _are_sorted(x: Side, y: Side) -> bool:
     return _is_sorted_by(x, y) or _is_sorted_by(y, x)
 
 
-def _share_autocorrelation(scores: list[np.ndarray]) -> bool:
+def _share_autocorrelation(scores: list[np.ndarray], errors: int = 2) -> bool:
     n = scores[0].shape[2]
     # Each side's autocorrelations as z-values, (kinds of score, lags); and sums of them up to these lags.
     z_x, z_y = map(_autocorrelations, scores)
@@ -142,8 +143,8 @@ def _share_autocorrelation(scores: list[np.ndarray]) -> bool:
     # Sides that depend on each other share their chance autocorrelations too, up to a χ² with 10⁻⁴ above.
     likeness = np.square(scores[0][:, None] @ scores[1].transpose(0, 2, 1)).sum((2, 3))
     chance = 5 * np.sqrt(lags) + likeness[..., None] * (lags + 10)
-    # Two standard errors, if the weaker side were independent rows.
-    one_sided = 2 * np.sqrt(np.maximum(own_x[:, None], own_y))
+    # So many standard errors, if the weaker side were independent rows.
+    one_sided = errors * np.sqrt(np.maximum(own_x[:, None], own_y))
     return bool((shared > np.maximum(np.maximum(chance, one_sided), _HARMLESS * n)).any())
 
 
