@@ -139,7 +139,7 @@ def test_refusals():
     *rows, groups, features = batch()
     for message, call in {
         "as features=": lambda: FeatureHSICLoss()(*rows),
-        "as groups=": lambda: GroupHSICLoss()(*rows, groups[:, None], features),
+        "as groups=": lambda: GroupHSICLoss()(*rows, groups[:, None, None], features),
         "in the groups": lambda: GroupHSICLoss()(*rows, groups / 0, features),
         "no trained layer": lambda: GroupHSICLoss()(*rows, groups, features.detach()),
         "NaN": lambda: GroupHSICLoss()(*rows, groups, features / 0),
