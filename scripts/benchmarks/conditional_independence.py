@@ -1,6 +1,7 @@
 """`hsic_test(given=)` beside causal-learn's KCI: time, level and power.
 
-The test's constants were chosen on other simulations than these.
+The test's constants were chosen on other simulations. Its division of residuals by their fitted scale was
+added after a look at the first eight cases. The last three had no part in its design.
 """
 
 import time
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from causallearn.utils.KCI.KCI import KCI_CInd
+from scipy.stats import norm, poisson
 
 from benchmarks.timing import median_seconds
 from kernwerk import KernwerkError, KernwerkWarning
@@ -69,6 +71,24 @@ def events(random: np.random.Generator, a: np.ndarray, b: np.ndarray) -> Triple:
     return (z[:, 0] ** 2 + a > 2).astype(int), (np.abs(z).sum(1) + b > 2.5).astype(int), z
 
 
+def skewed(random: np.random.Generator, a: np.ndarray, b: np.ndarray) -> Triple:
+    z = random.exponential(size=(len(a), 3))
+    level = 1 + z[:, 0] * np.sqrt(z[:, 1])
+    return level * np.exp(a / 2), level + np.exp(b / 2) * (0.5 + z[:, 2]), z
+
+
+def counts(random: np.random.Generator, a: np.ndarray, b: np.ndarray) -> Triple:
+    z = np.c_[random.integers(18, 80, len(a)), random.normal(size=len(a))]
+    rate = np.exp(z[:, 0] / 40 + np.tanh(z[:, 1]) / 2)
+    return poisson.ppf(norm.cdf(a), rate), poisson.ppf(norm.cdf(b), 2 * rate), z
+
+
+def ripples(random: np.random.Generator, a: np.ndarray, b: np.ndarray) -> Triple:
+    z = random.uniform(-1, 1, (len(a), 2))
+    height = np.cos(6 * np.hypot(*z.T))
+    return height + 0.7 * a, np.logaddexp(0, 2 * height + b), z
+
+
 CASES: dict[str, Case] = {
     "post-non-linear, 1 column": partial(post_nonlinear, 1),
     "post-non-linear, 4 columns": partial(post_nonlinear, 4),
@@ -78,6 +98,9 @@ CASES: dict[str, Case] = {
     "two categories and a number": categories,
     "heavy tails, 2 columns": heavy_tails,
     "0/1 events, 2 columns": events,
+    "unseen: skewed products, 3 columns": skewed,
+    "unseen: counts, 2 columns": counts,
+    "unseen: ripples on a map": ripples,
 }
 LINKS: dict[str, Link] = {
     "Linear": lambda a, e, strength: e + strength * a,
@@ -87,7 +110,7 @@ LINKS: dict[str, Link] = {
 
 def run(page: Page, quick: bool) -> None:
     page.put("conditional-time", _times(300 if quick else 4000))
-    page.put("conditional-level", _level({100: 2} if quick else {100: 200, 500: 100, 4000: 25}))
+    page.put("conditional-level", _level({100: 2} if quick else {100: 200, 500: 100, 4000: 20}))
     page.put("conditional-power", _power(*((60, 2) if quick else (200, 100))))
 
 

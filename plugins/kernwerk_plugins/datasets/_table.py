@@ -127,8 +127,6 @@ class Table(Reading, Dataset):
                 parts = self._hold_out_blocks(whole, dependence, seed)
                 data = self._split_in_blocks(rows, whole, dependence, *parts, shifted)
         data = data if isinstance(data.cv, Dependence) else replace(data, cv="rows")
-        if rows.sensitive is not None:
-            data = _with_attributes(data, rows.sensitive, train=parts[0], source=parts[1], target=shifted)
         has_few = len(rows.group_labels) < Dependence.MANY_GROUPS and self.cv != "groups"
         if rows.groups is not None and (has_few or data.cv == "rows"):
             notes.append(
@@ -139,6 +137,8 @@ class Table(Reading, Dataset):
             data = rows.with_groups(data, train.inputs, None if source is None else source.inputs)
         elif rows.groups is not None:
             data = replace(data, group_labels={str(self.group): rows.group_labels})
+        if rows.sensitive is not None:
+            data = _with_attributes(data, rows.sensitive, train=parts[0], source=parts[1], target=shifted)
         assert data.encoding is not None
         return replace(data, notes=[*rows.notes, *_log_each([*rows.describe(data.encoding), *notes])])
 
@@ -425,7 +425,8 @@ def _with_attributes(data: Data, sensitive: SensitiveColumns, **numbers: Tensor 
         if own is not None
     }
     continuous = tuple(name in sensitive.continuous for name in sensitive.labels)
-    return replace(data, **splits, continuous_groups=continuous, group_names=None)
+    labels = {name: own or () for name, own in sensitive.labels.items()}
+    return replace(data, **splits, continuous_groups=continuous, group_names=None, group_labels=labels)
 
 
 def _varies_in_case(frame: pd.DataFrame, names: list[str]) -> bool:

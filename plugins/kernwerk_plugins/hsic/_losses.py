@@ -227,7 +227,7 @@ class GroupHSICLoss(BaseHSICLoss):
 
     Args:
         base: The loss on the predictions. By default, cross-entropy if the first targets are class labels or
-            one-hot, and otherwise the squared error.
+            one-hot, binary cross-entropy if they are other 0s and 1s, and otherwise the squared error.
         weight: The factor on HSIC. With 0, this is the base loss.
         feature_kernel: The kernel on the features. By default an RBF whose median bandwidth follows them,
             with momentum 0.1. It must not be learnable.
@@ -268,7 +268,7 @@ class GroupHSICLoss(BaseHSICLoss):
             raise KernwerkError("base must be a loss that needs no warm start, such as cross_entropy or mse.")
         self.base, self.weight, self.attribute, self.given = base, weight, attribute, given
         self.feature_kernel, self._group_kernel = penalty_kernels(feature_kernel)
-        self.offset_free = base.offset_free
+        self.offset_free, self.needs_labels = base.offset_free, base.needs_labels
         self.min_batch_size = max(self.min_batch_size, base.min_batch_size)
 
     @classmethod
@@ -305,8 +305,12 @@ class GroupHSICLoss(BaseHSICLoss):
             prediction, target, inputs, groups, features
         )
         wanted = {"groups": groups} if self.base.needs_groups else {}
-        value = self.base(prediction, target, inputs, **wanted, **self._for_base(features))
-        return value + self.weight * self._penalty(features, groups, target) if self.weight else value
+        value = self.record(
+            "base", self.base(prediction, target, inputs, **wanted, **self._for_base(features))
+        )
+        if not self.weight:
+            return value
+        return value + self.weight * self.record("penalty", self._penalty(features, groups, target))
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor, features: Tensor | None = None) -> None:
         *batch, features = self._gather(prediction, target, inputs, self._require_features(features))
@@ -329,7 +333,7 @@ class GroupHSICLoss(BaseHSICLoss):
 
 
 class _DefaultLoss(Loss):
-    """Cross-entropy for classes, and otherwise the squared error. The first targets fix the choice."""
+    """Cross-entropy for classes or 0/1 labels, and otherwise the squared error. The first targets decide."""
 
     decided: Tensor
     has_classes: Tensor
@@ -345,10 +349,24 @@ class _DefaultLoss(Loss):
 
     def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> Tensor:
         self.fit(prediction, target, inputs)
+        if self.needs_labels:
+            return functional.binary_cross_entropy_with_logits(*align(prediction, target))
         loss = functional.cross_entropy if self.has_classes else functional.mse_loss
         return loss(*align(prediction, target))
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> None:
         if not self.decided:
-            self.has_classes.fill_(is_one_hot(align(prediction, target)[1]))
+            _, target = align(prediction, target)
+            self.has_classes.fill_(is_one_hot(target))
+            self.needs_labels = not self.has_classes and target.unique().tolist() == [0, 1]
             self.decided.fill_(True)
+
+    # The choice of labels is stored only if it was made, so that a state without it loads too.
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.needs_labels:
+            destination[f"{prefix}has_labels"] = torch.tensor(True)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        self.needs_labels = bool(state_dict.pop(f"{prefix}has_labels", False))
+        super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -135,6 +135,15 @@ def test_the_base_is_cross_entropy_for_classes_and_stays_so():
     assert given(prediction, target, *rest) == functional.l1_loss(prediction, target)
 
 
+def test_the_base_is_binary_cross_entropy_for_labels_and_stays_so():
+    prediction, target, *rest = batch()
+    loss, reloaded = GroupHSICLoss(weight=0), GroupHSICLoss(weight=0)
+    loss(prediction, (target > 0).double(), *rest)
+    reloaded.load_state_dict(loss.state_dict())
+    soft = target.sigmoid()
+    assert reloaded(prediction, soft, *rest) == functional.binary_cross_entropy_with_logits(prediction, soft)
+
+
 def test_refusals():
     *rows, groups, features = batch()
     for message, call in {

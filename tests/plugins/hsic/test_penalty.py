@@ -81,13 +81,14 @@ def test_the_penalty_and_the_loss_are_the_textbook_hsic_of_each_class(given, est
 
 @pytest.mark.parametrize("kind", ["numbers", "labels", "the number that matters"])
 def test_other_targets_are_cut_into_strata(kind):
-    model, (x, _, attributes) = network(), batch(64)
-    other = batch(64, seed=1)[0][:, 0]
-    quarters = attributes[:, 1].argsort().argsort() // 16
+    rows = 40 if kind == "the number that matters" else 64  # One cut, or two.
+    model, (x, _, attributes) = network(), batch(rows)
+    other = batch(rows, seed=1)[0][:, 0]
+    places, ages = other.argsort().argsort(), attributes[:, 1].argsort().argsort()
     target, strata = {
-        "numbers": (other, other.argsort().argsort() // 16),
-        "labels": (torch.stack([quarters % 2, quarters // 2], 1), quarters),
-        "the number that matters": (torch.stack([other, attributes[:, 1]], 1), quarters),
+        "numbers": (other, places // 16),
+        "labels": (torch.stack([places % 2, places // 32], 1), places % 2 + places // 32 * 2),
+        "the number that matters": (torch.stack([other, attributes[:, 1]], 1), ages // 20),
     }[kind]
     penalty = HSICPenalty(model, "", "target", attribute=KINDS, feature_kernel=RBF(2.0))
     expected = within(strata, feature_gram(model(x)), attribute_gram(attributes))
@@ -155,7 +156,7 @@ def test_the_bottleneck_is_normalised_hsic_with_the_inputs_less_that_with_the_la
 
 def test_the_bottleneck_alone_trains_a_layer_to_tell_the_classes():
     torch.manual_seed(0)
-    x, layer = torch.randn(128, 10), nn.Linear(10, 1)
+    x, layer = torch.randn(90, 10), nn.Linear(10, 1)
     classes = (x[:, 3] > 0).long()
     penalty, optimiser = HSICPenalty(layer, "", beta=5), torch.optim.Adam(layer.parameters(), 0.05)
     for _ in range(60):
@@ -375,7 +376,7 @@ def test_a_run_penalises_the_attributes_as_a_direct_call_does():
 def test_a_run_with_sensitive_attributes_resumes_exactly_and_predicts_without_them(kernwerk, people):
     run = (
         "data=table data.path=t.csv data.target=hired data.features=[a,b] data.sensitive=[sex,age] model=mlp "
-        "loss=group_hsic solver.schedule=constant solver.patience=null"
+        "data.holdout=0.3 loss=group_hsic solver.schedule=constant solver.patience=null"
     )
     kernwerk(run, "loss.given=target trainer.max_epochs=1", out="cut")
     runs = [
@@ -386,4 +387,5 @@ def test_a_run_with_sensitive_attributes_resumes_exactly_and_predicts_without_th
     assert [each.code for each in runs] == [0, 0, 0]
     whole, resumed, other = (load(each.folder).scores(people[["a", "b"]]) for each in runs)
     np.testing.assert_array_equal(resumed, whole)
+    assert "source/accuracy/sex=f" in runs[0].metrics
     assert not np.array_equal(other, whole)
