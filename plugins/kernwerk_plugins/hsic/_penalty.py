@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import torch
 from pydantic import Field
@@ -87,7 +87,7 @@ class HSICPenalty(nn.Module):
         self.estimator, self.rank, self.ranks = estimator, rank, ranks
         found = _find_layers(model, as_list(layers))
         kernel, self._group_kernel = penalty_kernels(feature_kernel)
-        self.feature_kernels = nn.ModuleList(deepcopy(kernel) for _ in found)
+        self.feature_kernels = cast(Sequence[Kernel], nn.ModuleList(deepcopy(kernel) for _ in found))
         self.input_kernel, self.target_kernel = RBF(), RBF()
         self._recorders = [_Recorder(name) for name in found]
         self._hooks = [*map(nn.Module.register_forward_hook, found.values(), self._recorders)]
@@ -118,6 +118,8 @@ class HSICPenalty(nn.Module):
         )
         layers = zip(map(self.ranks.gather, outputs), self.feature_kernels, strict=True)
         if groups is None:
+            assert inputs is not None
+            assert target is not None
             return torch.stack([self._bottleneck(*layer, inputs, target) for layer in layers]).sum()
         options = HSICOptions(self.estimator, self.rank, ranks=self.ranks, names=("a layer", "the groups"))
         continuous = continuous_columns(groups, self.attribute, groups.is_floating_point())
@@ -152,7 +154,7 @@ class HSICPenalty(nn.Module):
             self.target_kernel if target.is_floating_point() else DELTA,
         )
         kept = cka(features, inputs, kernel, self.input_kernel, self.estimator)
-        return kept - self.beta * cka(features, target, kernel, target_kernel, self.estimator)
+        return kept - cast(float, self.beta) * cka(features, target, kernel, target_kernel, self.estimator)
 
 
 def _find_layers(model: nn.Module, names: list[str]) -> dict[str, nn.Module]:
