@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from kernwerk_plugins.hsic import hsic, hsic_test
+from kernwerk_plugins.hsic import HSICPenalty, hsic, hsic_test
 from kernwerk_plugins.kernels import RBF, Laplacian, Linear
 from kernwerk_plugins.matrix_kernel import MatrixKernelClassifier, MatrixKernelRegressor
 from reference.devices import DEVICE, REHEARSAL, assert_near, sample, value_and_gradients
@@ -39,6 +39,24 @@ def test_the_test_of_independence(options):
     found, expected = (hsic_test(x.to(device), y.to(device), **options) for device in (DEVICE, "cpu"))
     assert found.statistic == pytest.approx(expected.statistic, rel=1e-3)
     assert found.p_value == pytest.approx(expected.p_value, abs=0.011)
+
+
+def test_the_conditional_test():
+    x, y, z = sample(SOME)[0], sample(SOME + 1)[1][1:], sample(SOME + 2)[0][2:]
+    found, expected = (hsic_test(x.to(on), y.to(on), RBF().to(on), given=z.to(on)) for on in (DEVICE, "cpu"))
+    assert found.p_value == pytest.approx(expected.p_value, rel=1e-2)
+
+
+@pytest.mark.parametrize("settings", [{}, {"given": "target"}, {"beta": 2}], ids=str)
+def test_the_penalty(settings):
+    def value(x, y):
+        penalty = HSICPenalty(layer := torch.nn.Identity(), "", **settings).to(x.device)
+        layer(x)
+        others = {"inputs": x.sin()} if "beta" in settings else {"groups": x[:, :2]}
+        return penalty(**others, target=y if settings else None) + 0 * y.sum()
+
+    x, y = (each.double() for each in sample(SOME))
+    assert_near(value_and_gradients(value, x, y), value_and_gradients(value, x, y, "cpu"), 1e-5)
 
 
 @pytest.mark.parametrize(

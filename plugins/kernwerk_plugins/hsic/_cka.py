@@ -139,5 +139,6 @@ def _terms(
 def _alignment(terms: Tensor) -> Tensor:
     is_defined = (terms[1:] > 0).all()
     # The inner `where` keeps NaN out of the gradient. Only rounding can take the ratio beyond ±1.
-    ratio = terms[0] / torch.where(is_defined, terms[1:], 1).sqrt().prod()
+    roots = torch.where(is_defined, terms[1:], 1).sqrt()
+    ratio = terms[0] / (roots[0] * roots[1])
     return torch.where(is_defined, ratio.clamp(-1, 1), 0)

@@ -90,7 +90,8 @@ def test_units_names_and_containers_have_no_effect():
     x, y, given = with_categories(*noise(4, 100))
     expected = hsic_test(x, y, given=given)
     renamed = given.assign(z=1e6 * given.z + 1e7, kind=given.kind.map({"a": 7, "b": 0, "c": 3}))
-    found = hsic_test(torch.tensor(1e-8 * x), pd.Series(y), given=renamed)
+    with torch.inference_mode():
+        found = hsic_test(torch.tensor(1e-8 * x), pd.Series(y), given=renamed)
     assert found.p_value == pytest.approx(expected.p_value, rel=1e-3)
     assert hsic_test(y, x, given=given).p_value == pytest.approx(expected.p_value, rel=0.2)
     labels = pd.Index(np.arange(100) * 3)

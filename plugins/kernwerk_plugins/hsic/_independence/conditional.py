@@ -61,6 +61,8 @@ _SHARES = {
 }
 
 
+@torch.inference_mode(False)  # The regression takes a gradient.
+@torch.no_grad()
 def conditional_test(
     x: Side, y: Side, given: Side, kernels: Sequence[Kernel | None], rank: int | None, checks_order: bool
 ) -> tuple[float, float, tuple[str, str]]:

@@ -124,7 +124,9 @@ class Basis:
         coefficients, sample = self.fit(sides).coefficients, _sample_of(self._rows)
         # Random signs mix the targets, so that one backward pass serves all.
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (len(sample), coefficients.shape[1]))
-        slopes = torch.func.vjp(self._at, sample)[1](torch.from_numpy(signs) @ coefficients.T)[0]
+        weights = torch.from_numpy(signs) @ coefficients.T
+        with torch.enable_grad():
+            (slopes,) = torch.autograd.grad(self._at(sample.requires_grad_()), sample, weights)
         _, sizes, axes = torch.linalg.svd(slopes, full_matrices=False)
         return axes.T * sizes
 
