@@ -16,8 +16,10 @@ interval: null
 quantiles: null
 # For a model of curves, the coordinates at which to predict, such as [0.5,1.5].
 at: null
+# Also write the inputs of the model's last layer, as features.npy.
+features: false
 data:
-  # A table, or for a model of images a folder or one image.
-  path: ???
+  # A table, or for a model of images a folder or one image. For data of your own, give _target_ instead.
+  path: null
   # A table of labelled rows from the same site, to which the model is first adapted.
   labelled: null

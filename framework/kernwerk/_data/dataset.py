@@ -36,6 +36,8 @@ _BYTES_PER_OBJECT = 500
 BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _LIGHTNING_BASES = re.compile(r"(pytorch_lightning|lightning\.pytorch)\.core\.(hooks|module)")
 _LOADERS = {"train": "train_dataloader", "validation": "val_dataloader", "target": "test_dataloader"}
+_STAGES = {"train": "fit", "validation": "fit", "target": "test", "predict": "predict"}
+_STREAM_ADVICE = "To read it on demand, make it a torch Dataset with __getitem__."
 
 
 @dataclass(frozen=True)
@@ -219,6 +221,21 @@ class DataAdapter(Dataset):
                 module.teardown()
 
 
+@contextmanager
+def open_to_predict(source: Any, seed: int) -> Iterator[tuple[Any, Transfer | None]]:
+    """A DataLoader or a data set with an index, and any batch hooks. A data module is torn down on exit."""
+    module, transfer = _DataModuleAdapter(source) if is_data_module(source) else None, None
+    try:
+        with seeded(seed):
+            if module:
+                ((_, source, transfer),) = module.loaders(SINGLE_PROCESS, seed, {"predict": "predict_dataloader"})
+            source = _with_index(source)
+        yield source, transfer
+    finally:
+        if module:
+            module.teardown()
+
+
 def _read_labels(
     given: Sequence[tuple[str, Any, Transfer | None]], layout: BatchLayout, seed: int, ranks: Ranks
 ) -> dict[str, Samples]:
@@ -240,21 +257,37 @@ def wrap_as_split(
         return source
     if type(source) is TensorDataset and len(source):
         return (layout or BatchLayout()).split([tensor.detach().cpu() for tensor in source.tensors])
-    loader = source if isinstance(source, DataLoader) else None
-    dataset = source if loader is None else loader.dataset
-    if isinstance(dataset, IterableDataset):
-        source = _materialise(dataset)
-        if loader is not None:
-            size = loader.batch_size
-            source = DataLoader(source, size, True, collate_fn=loader.collate_fn, drop_last=loader.drop_last)
-    return LazySplit(source, workers=workers, _transfer=transfer, _layout=layout)
+    indexed = _with_index(source)
+    split = LazySplit(indexed, workers=workers, _transfer=transfer, _layout=layout)
+    if indexed is not source:
+        warn(
+            f"{type(source.dataset if isinstance(source, DataLoader) else source).__name__} is an "
+            "IterableDataset, so it was read into memory once. Every epoch shuffles those same "
+            f"{len(split):,} items. {_STREAM_ADVICE}"
+        )
+    return split
+
+
+def _with_index(source: Any) -> Any:
+    """A data set or DataLoader as it is, or if its items are a stream, with a list of them."""
+    if not isinstance(source, DataLoader):
+        return _materialise(source) if isinstance(source, IterableDataset) else source
+    if not isinstance(source.dataset, IterableDataset):
+        return source
+    items: Any = _materialise(source.dataset)
+    return DataLoader(items, source.batch_size, True, collate_fn=source.collate_fn, drop_last=source.drop_last)
+
+
+def is_own_data(source: Any) -> bool:
+    """Whether it is a data module, a DataLoader, or a data set in torch's sense, which a list may be."""
+    indexable = hasattr(source, "__getitem__") and hasattr(source, "__len__")
+    if isinstance(source, str | Mapping | tuple | type) or hasattr(as_plain(source), "ndim"):
+        return False
+    return indexable or isinstance(source, torch_data.Dataset | DataLoader) or is_data_module(source)
 
 
 def _check_source(source: Any) -> Any:
-    indexable = hasattr(source, "__getitem__") and hasattr(source, "__len__")
-    foreign = isinstance(source, str | dict | tuple | type) or hasattr(as_plain(source), "ndim")
-    known = isinstance(source, Data | Dataset | torch_data.Dataset | DataLoader) or is_data_module(source)
-    if foreign or not (known or indexable):
+    if not (isinstance(source, Data | Dataset) or is_own_data(source)):
         raise KernwerkError(
             f"The data is a {type(source).__name__}. Give an instance of a torch Dataset, a DataLoader, a "
             "LightningDataModule or kernwerk.Data."
@@ -283,22 +316,18 @@ def _assemble(name: str, splits: dict[str, Samples], layout: BatchLayout) -> Dat
 
 def _materialise(stream: Any) -> list[Any]:
     """Read an iterable data set into memory, since holding out, sharding and resuming need an index."""
-    name, advice = type(stream).__name__, "To read it on demand, make it a torch Dataset with __getitem__."
+    name = type(stream).__name__
     stated = len(stream) if hasattr(stream, "__len__") else 0
     items: list[Any] = []
     try:
         for item in stream:
             items.append(item)
             if len(items).bit_count() == 1:
-                check_fits(max(stated, len(items)), _estimate_bytes(item), advice, len(items))
+                check_fits(max(stated, len(items)), _estimate_bytes(item), _STREAM_ADVICE, len(items))
     except Exception as error:
         raise wrap_user_error(error, f"Reading item {len(items)} of {name}") from error
     if not items:
         raise KernwerkError(f"{name} is empty. Check where it looks for its items.")
-    warn(
-        f"{name} is an IterableDataset, so it was read into memory once. Every epoch shuffles those same "
-        f"{len(items):,} items. {advice}"
-    )
     return items
 
 
@@ -366,15 +395,18 @@ class _DataModuleAdapter:
         self._module, self._trainer = module, _TrainerStub()
         self._stages: list[str] = []
 
-    def loaders(self, ranks: Ranks, seed: int) -> Iterator[tuple[str, DataLoader[Any], Transfer | None]]:
-        """Each split's name, loader and batch hooks. Call it inside `seeded`."""
-        if not defines(self._module, "train_dataloader"):
-            raise KernwerkError(f"{type(self._module).__name__} has no train_dataloader. Define one.")
+    def loaders(
+        self, ranks: Ranks, seed: int, methods: Mapping[str, str] = _LOADERS
+    ) -> Iterator[tuple[str, DataLoader[Any], Transfer | None]]:
+        """Each split's name, loader and batch hooks. The first must exist. Call it inside `seeded`."""
+        required = next(iter(methods.values()))
+        if not defines(self._module, required):
+            raise KernwerkError(f"{type(self._module).__name__} has no {required}. Define one.")
         self._prepare_data(ranks)
-        for name, method in _LOADERS.items():
+        for name, method in methods.items():
             if not defines(self._module, method):
                 continue
-            stage = "test" if name == "target" else "fit"
+            stage = _STAGES[name]
             if stage not in self._stages:
                 # So that a random_split is the same on every rank, in both stages and in a resumed run.
                 reseed(seed)
@@ -385,7 +417,7 @@ class _DataModuleAdapter:
                 loader = loader[0] if loader else None
             if isinstance(loader, DataLoader):
                 yield name, loader, partial(self._transfer, name) if self.has_batch_hooks else None
-            elif loader is not None or name == "train":
+            elif loader is not None or method == required:
                 raise KernwerkError(
                     f"{type(self._module).__name__}.{method} gave a {type(loader).__name__}. Return one "
                     "DataLoader; a ConcatDataset joins several data sets."
@@ -409,7 +441,8 @@ class _DataModuleAdapter:
     def _transfer(self, split: str, batch: Any, device: torch.device, epoch: int | None) -> Any:
         trainer = self._trainer
         trainer.training, trainer.testing = epoch is not None, split == "target"
-        trainer.validating, trainer.current_epoch = not (trainer.training or trainer.testing), epoch or 0
+        trainer.predicting, trainer.current_epoch = split == "predict", epoch or 0
+        trainer.validating = not (trainer.training or trainer.testing or trainer.predicting)
         batch = self._call("on_before_batch_transfer", batch, 0)
         batch = self._call("transfer_batch_to_device", batch, device, 0)
         return self._call("on_after_batch_transfer", batch, 0)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 # The ImageNet convention: resize to 256 pixels, then crop 224.
-_RESIZE_OVER_CROP = 256 / 224
+RESIZE_OVER_CROP = 256 / 224
 # ImageNet's 0.08 suits runs of millions of images. A small folder would mostly show fragments.
 _MIN_CROP_AREA = 0.5
 # Enough that some pixel is likely to be dark, which the check for normalisation relies on.
@@ -94,7 +94,7 @@ class ImagePreprocessing:
 
         _check_images(files)
         custom = [] if self.transform is None else [_build_transform(self.transform, "data.transform")]
-        resize = [v2.Resize(round(self.size * _RESIZE_OVER_CROP)), v2.CenterCrop(self.size)]
+        resize = [v2.Resize(round(self.size * RESIZE_OVER_CROP)), v2.CenterCrop(self.size)]
         to_floats = [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True)]
         normalise = v2.Compose([*to_floats, v2.Normalize(list(self.mean), list(self.std))])
         plain = ImageFiles(

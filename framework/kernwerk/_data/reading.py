@@ -260,16 +260,20 @@ def workers_fork(context: Any = None) -> bool:
     return (method or multiprocessing.get_all_start_methods()[0]) == "fork"
 
 
+def batch_sampler_of(loader: DataLoader[Any]) -> Any:
+    if loader.batch_sampler is None:
+        raise KernwerkError(
+            "The DataLoader has batch_size=None, so its items are whole batches. Give it a data set of "
+            "single rows, and a batch_size."
+        )
+    return loader.batch_sampler
+
+
 class SeededSampler:
     """Wraps a DataLoader's sampler or batch sampler. All indices refer to the loader's data set."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        batches: Any = loader.batch_sampler
-        if batches is None:
-            raise KernwerkError(
-                "The DataLoader has batch_size=None, so its items are whole batches. Give it a data set of "
-                "single rows, and a batch_size."
-            )
+        batches = batch_sampler_of(loader)
         #: The sampler gives whole batches, which are kept as they are.
         self.makes_batches = type(batches) is not BatchSampler
         self._sampler = batches if self.makes_batches else batches.sampler

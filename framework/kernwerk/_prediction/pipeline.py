@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
 
 from kernwerk._arrays import as_plain, as_tensor, is_frame
 from kernwerk._data.batches import ONE_TENSOR, BatchLayout
-from kernwerk._data.dataset import wrap_as_split
+from kernwerk._data.dataset import is_own_data
 from kernwerk._data.images import ImagePreprocessing, find_images
 from kernwerk._data.lazy import LazySplit
 from kernwerk._data.scaling import Scaler
+from kernwerk._data.unlabelled import Unlabelled, is_list_of_items
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Inputs, Shape, Split
-from kernwerk._interfaces.model import Model, device_of, outputs_of
 from kernwerk._prediction.calibration import Calibration, LabelCalibration
+from kernwerk._interfaces.model import Model, device_of, outputs_of, tap_features, take_features
 from kernwerk._prediction.intervals import ErrorModel
 from kernwerk._prediction.known import Router
 from kernwerk._prediction.modules import (
@@ -146,6 +147,31 @@ class Pipeline:
     def scores_to_logits(self, scores: Tensor) -> Tensor:
         calibration = self.calibration
         return scores if calibration is None else calibration.logits(scores)
+
+    @contextmanager
+    def record_features(self) -> Iterator[list[Tensor]]:
+        """Give a list, to which each forward pass of the model adds its (rows, features)."""
+        if "members" in self.checkpoint:
+            raise KernwerkError("This run holds a stack of several models, which has no one last layer.")
+        try:
+            tap_features(self.model)
+        except KernwerkError as error:
+            raise KernwerkError(
+                f"{type(self.model).__name__} has no linear layer whose input could serve as features. Use "
+                "model=mlp, or give your model a feature_layer."
+            ) from error
+        found: list[Tensor] = []
+
+        def record(model: nn.Module, _: Any, outputs: Tensor) -> None:
+            found.append(take_features(model).to("cpu", copy=True))  # A view would keep all of its base.
+            if found[-1].shape != (len(outputs), found[0].shape[1]):
+                raise KernwerkError(
+                    "The feature layer gives no vector of one size for each row. Set the model's "
+                    "feature_layer to a layer after the pooling."
+                )
+
+        with self.model.register_forward_hook(record):
+            yield found
 
     def curves(self, inputs: Tensor, at: Any) -> Tensor:
         """(n, points): the scores at other coordinates, if the outputs are points on a curve."""
@@ -278,11 +304,17 @@ class RowReader:
         if self.images is not None and files:
             require_trust(self.images.transform, self.trust, "image transform")
             rows = self.images.split(files, torch.zeros(len(files), dtype=torch.long))
-        if isinstance(rows, Split | LazySplit | Dataset | DataLoader):
-            return wrap_as_split(rows, layout=self.layout).map_inputs(
-                lambda inputs: function(self.encode(inputs))
-            )
-        return function(self.encode(rows))
+
+        def apply(inputs: Any) -> Tensor:
+            return function(self.encode(inputs))
+
+        if isinstance(rows, Split | LazySplit):
+            return rows.map_inputs(apply)
+        if not isinstance(rows, Sequence | Tensor):
+            rows = as_plain(rows)
+        if is_list_of_items(rows) if isinstance(rows, Sequence) else is_own_data(rows):
+            rows = Unlabelled(rows)
+        return rows.map_inputs(apply, self.layout) if isinstance(rows, Unlabelled) else apply(rows)
 
     def encode(self, rows: Any) -> Tensor:
         """(n, *shape.inputs) numbers in the data's own units, from a path, a frame or an array."""

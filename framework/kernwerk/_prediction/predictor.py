@@ -173,7 +173,8 @@ class Predictor:
             rows: The n samples, here and in the other methods. A path is a table, which is read as the
                 training file was. A table's columns are matched by name; an array's must be in the order of
                 `columns`. A model of image files takes a list of paths, or a folder, which is read in the
-                order of `find_images`. A torch `Dataset` of (input, target) is read in batches.
+                order of `find_images`. A torch `Dataset`, a `DataLoader` or a data module's
+                `predict_dataloader` is read in batches, each item once and in order, and needs no targets.
             at: If the targets are points on a curve, the coordinates at which to predict in place of theirs.
 
         Returns:
@@ -200,6 +201,18 @@ class Predictor:
         self._pipeline.require_calibration()
         logits = predict_logits(self, rows)
         return (logits.sigmoid() if self.shape.multilabel else logits.softmax(1)).numpy()
+
+    def features(self, rows: Any) -> np.ndarray:
+        """Compute the (n, features) inputs of the last linear layer, or the outputs of the `feature_layer`.
+
+        All rows get those of the model for new rows, so that they can be compared.
+
+        Raises:
+            KernwerkError: If the model has neither, as a kernel model, trees or a stack.
+        """
+        with self._pipeline.record_features() as parts:
+            self._pipeline.reader.map(self._pipeline.outputs, rows)
+        return torch.cat(parts or [torch.empty(0, 0)]).numpy()
 
     @validate_settings
     def predict_interval(self, rows: Any, level: Level = 0.9) -> tuple[np.ndarray, np.ndarray]:

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import nullcontext
 from dataclasses import fields
 from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
+from kernwerk._data.dataset import DataAdapter, is_own_data
 from kernwerk._data.images import find_images
+from kernwerk._data.unlabelled import Unlabelled
 from kernwerk._errors import KernwerkError, check_choice
+from kernwerk._instantiate import TARGET, is_target
 from kernwerk._interfaces.data import Shape
 from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._prediction.adaptation import encode_targets, select_targets, target_columns
@@ -26,8 +31,9 @@ from kernwerk._prediction.predictor import (
     probabilities_and_sets,
     scores_and_quantiles,
 )
+from kernwerk._registry.components import build
 from kernwerk._storage.folder import CHECKPOINT, final_folder
-from kernwerk._storage.writing import write_csv
+from kernwerk._storage.writing import atomic_write, write_csv
 from kernwerk._tables import Reading, find_columns
 from kernwerk.report import Table, format_number
 from kernwerk.utils import as_list, list_some, parse_setting, validate_settings, warn
@@ -35,29 +41,32 @@ from kernwerk.utils import as_list, list_some, parse_setting, validate_settings,
 if TYPE_CHECKING:
     import pandas as pd
 
-PREDICTIONS = "predictions.csv"
+PREDICTIONS, FEATURES = "predictions.csv", "features.npy"
 _OUTSIDE = "outside_training_range"
 _SET = "prediction_set"
 _COVERAGE = "predict/coverage"
 # The columns that are added to the file, by name.
 _Columns = dict[str, np.ndarray]
+_Rows = EncodedRows | list[str] | Unlabelled
 
 
 class Predict(Task):
-    """Apply a run's model to the rows of a table, or to a folder of images.
+    """Apply a run's model to the rows of a table, to a folder of images, or to data of your own.
 
     Args:
         run: A run folder, or a checkpoint file.
         data: `path`, the table or the images; `labelled`, a table of labelled rows from the same site, to
-            which the model is first adapted; and any fields of `Reading`.
+            which the model is first adapted; and any fields of `Reading`. In place of `path`, a `_target_` with
+            its arguments may make a data module, a DataLoader or a torch Dataset.
         device: Where the model runs: "auto", "cpu", "cuda" or "cuda:N".
         trust: Whether to import and call the stored config's `_target_`s, which can run any code.
         interval: The level, such as 0.9, of a regression's prediction intervals or a classifier's sets.
         at: If the targets are points on a curve, the coordinates at which to predict in place of theirs.
         quantiles: The levels, such as [0.1, 0.5, 0.9], of a regression's quantiles.
+        features: Whether to write the rows' `Predictor.features` too.
     """
 
-    written_files = (PREDICTIONS,)
+    written_files = (PREDICTIONS, FEATURES)
     lists_all_files = True
     identity_keys = ("run", "data")
 
@@ -71,6 +80,7 @@ class Predict(Task):
         interval: Level | None = None,
         at: Any = None,
         quantiles: Any = None,
+        features: bool = False,
     ) -> None:
         if interval is not None and at is not None:
             raise KernwerkError("There are no intervals between a curve's points. Leave interval or at out.")
@@ -81,34 +91,48 @@ class Predict(Task):
         self._quantiles = sorted(set(parse_setting(list[Level], as_list(quantiles), "quantiles")))
         if quantiles is not None and not self._quantiles:
             raise KernwerkError("quantiles is empty. Give numbers between 0 and 1, such as [0.1,0.5,0.9].")
-        self._reading = dict(data)
-        self._path, self._labelled = self._reading.pop("path"), self._reading.pop("labelled", None)
-        if self._path in ("???", None):
+        self._features, self._reading = features, dict(data)
+        self._labelled, self._own = self._reading.pop("labelled", None), None
+        reading = [field.name for field in fields(Reading)]
+        if is_target(data):  # It gets the keys for tables only if they were set.
+            unset = [key for key in ("path", *reading) if data.get(key) in (None, [])]
+            self._own = build("data", {key: data[key] for key in self._reading if key not in unset})
+            self._path, self._reading = data[TARGET], {}
+            return
+        self._path = self._reading.pop("path", None)
+        if self._path is None:
             raise KernwerkError(
-                "predict needs data.path=FILE, a table with the model's columns, or a folder of images."
+                "predict needs data.path=FILE, a table with the model's columns or a folder of images, or "
+                f"data.{TARGET}=MODULE.CLASS."
             )
         for key in self._reading:
-            check_choice("data setting", key, ["labelled", *(field.name for field in fields(Reading))])
+            check_choice("data setting", key, ["labelled", *reading])
 
     def run(self, run: Run) -> Result:
-        folder = final_folder(run.folder)
-        if (folder / CHECKPOINT).exists():
-            raise KernwerkError(f"{folder} holds a model, which would be lost. Choose another out=.")
+        require_no_model(run)
         predictor = load(self._run, device=self._device, trust=self._trust)
         adaptation, notes = ({}, []) if self._labelled is None else self._adapt(predictor)
         self._check_levels(predictor)  # Before the file is read, which may take long.
 
-        if predictor.images is None:
-            frame, added = self._predict_table(predictor)
-        else:
-            frame, added = self._predict_images(predictor)
+        with pipeline_of(predictor).record_features() if self._features else nullcontext([]) as features:
+            if self._own is not None:
+                frame, rows, added = self._predict_own(predictor, run)
+            elif predictor.images is None:
+                frame, rows, added = self._predict_table(predictor)
+            else:
+                frame, rows, added = self._predict_images(predictor)
+        if self._features:  # Where a second model takes some of the rows, the first has not seen them all.
+            values = predictor.features(rows) if predictor.known else torch.cat(features).numpy()
+            with atomic_write(run.folder / FEATURES) as partial, partial.open("wb") as file:
+                np.save(file, values)
+            notes.append(f"Features: {run.folder / FEATURES}, with {values.shape[1]:,} for each row")
         renamed = {_unique_name(name, frame): values for name, values in added.items()}
         write_csv(frame.assign(**renamed), run.folder / PREDICTIONS)
 
         metrics: dict[str, float] = {"predict/rows": len(frame)}
         if _OUTSIDE in added:
             metrics["predict/outside_range"] = int(added[_OUTSIDE].sum())
-        if self._level is not None:
+        if self._level is not None and self._own is None:
             coverage = _measure_coverage(predictor, frame, added)
             if coverage:
                 metrics |= coverage
@@ -118,7 +142,7 @@ class Predict(Task):
             metrics | adaptation,
             _summarise({name: values for name, values in added.items() if name not in (_OUTSIDE, _SET)}),
             notes=[*notes, f"Predictions: {run.folder / PREDICTIONS}"],
-            row_files=[PREDICTIONS],
+            row_files=[PREDICTIONS, FEATURES] if self._features else [PREDICTIONS],
         )
 
     def _adapt(self, predictor: Predictor) -> tuple[dict[str, float], list[str]]:
@@ -154,11 +178,25 @@ class Predict(Task):
             pipeline.require_regression()
             pipeline.error_model(widest_interval(self._quantiles))
 
-    def _predict_table(self, predictor: Predictor) -> tuple[pd.DataFrame, _Columns]:
+    def _predict_own(self, predictor: Predictor, run: Run) -> tuple[pd.DataFrame, _Rows, _Columns]:
+        import pandas as pd
+
+        source = self._own._make() if isinstance(self._own, DataAdapter) else self._own
+        if not is_own_data(source):
+            raise KernwerkError(
+                f"data.{TARGET}={self._path} makes a {type(source).__name__}. To predict, give a "
+                "LightningDataModule, a DataLoader or a torch Dataset."
+            )
+        assert self._own is not None
+        rows = Unlabelled(source, self._own._layout.inputs, run.seed, run.progress, columns={})
+        added = self._predict(predictor, rows)
+        return pd.DataFrame(rows.columns), rows, added
+
+    def _predict_table(self, predictor: Predictor) -> tuple[pd.DataFrame, _Rows, _Columns]:
         if predictor.shape.columns is None:
             raise KernwerkError(
                 f"The model in {self._run} takes images or arrays, which were not read from image files. "
-                "Use kernwerk.load(...).predict(array)."
+                f"Give data.{TARGET}=MODULE.CLASS, or use kernwerk.load(...).predict(array)."
             )
         frame = predictor.read(str(self._path), **self._reading)
         try:
@@ -167,9 +205,9 @@ class Predict(Task):
         except KernwerkError as error:
             raise KernwerkError(f"{self._path}: {error}") from error
         _warn_of_range(outside)
-        return frame, {_OUTSIDE: outside.any(axis=1).to_numpy(), **added}
+        return frame, rows, {_OUTSIDE: outside.any(axis=1).to_numpy(), **added}
 
-    def _predict_images(self, predictor: Predictor) -> tuple[pd.DataFrame, _Columns]:
+    def _predict_images(self, predictor: Predictor) -> tuple[pd.DataFrame, _Rows, _Columns]:
         import pandas as pd
 
         files = find_images(str(self._path))
@@ -177,9 +215,9 @@ class Predict(Task):
         names = [Path(file).relative_to(root.parent if root.is_file() else root).as_posix() for file in files]
         # A name need not be valid UTF-8, which the table must be.
         names = [os.fsencode(name).decode(errors="backslashreplace") for name in names]
-        return pd.DataFrame({"file": names}), self._predict(predictor, files)
+        return pd.DataFrame({"file": names}), files, self._predict(predictor, files)
 
-    def _predict(self, predictor: Predictor, rows: EncodedRows | list[str]) -> _Columns:
+    def _predict(self, predictor: Predictor, rows: _Rows) -> _Columns:
         """The columns to add, with the predictions last. The model runs only once."""
         if self._at is not None:
             names = ("_".join(map(str, np.ravel(point))) for point in self._at)
@@ -197,8 +235,14 @@ class Predict(Task):
         return _predict_numbers(predictor, rows, levels | {f"quantile_{q}": q for q in self._quantiles})
 
 
+def require_no_model(run: Run) -> None:
+    folder = final_folder(run.folder)
+    if (folder / CHECKPOINT).exists():
+        raise KernwerkError(f"{folder} holds a model, which would be lost. Choose another out=.")
+
+
 def _predict_numbers(
-    predictor: Predictor, rows: EncodedRows | list[str], levels: dict[str, float]
+    predictor: Predictor, rows: _Rows, levels: dict[str, float]
 ) -> _Columns:
     """`levels` has the quantiles to compute, by the prefix of their columns."""
     outputs = predictor.shape.outputs
@@ -213,7 +257,7 @@ def _predict_numbers(
     return columns | {f"predicted_{name}": values for name, values in zip(outputs, scores.T, strict=True)}
 
 
-def _predict_classes(predictor: Predictor, rows: EncodedRows | list[str], level: float | None) -> _Columns:
+def _predict_classes(predictor: Predictor, rows: _Rows, level: float | None) -> _Columns:
     classes, sets = predictor.shape.outputs, None
     try:
         if level is None:

@@ -1,0 +1,320 @@
+"""The task `export`: it traces a run's model, writes it, and checks the file against `predict`."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from kernwerk._data.images import RESIZE_OVER_CROP
+from kernwerk._errors import KernwerkError
+from kernwerk._interfaces.data import Inputs
+from kernwerk._interfaces.model import has_embedding
+from kernwerk._interfaces.task import Result, Run, Task
+from kernwerk._prediction.predictor import Predictor, load, pipeline_of
+from kernwerk._prediction.task import require_no_model
+from kernwerk._prediction.tracing import arguments_of, first_line, quietly, trace
+from kernwerk._storage.writing import atomic_write, write_text
+from kernwerk._tables.encoding import encoding_to_dict
+from kernwerk.report import Table
+from kernwerk.utils import list_some, validate_settings, warn
+
+SIGNATURE = "signature.json"
+# The example's rows, and those of the checks: to either side of it, and of the 25 at which cdist changes.
+_TRACED_ROWS, _CHECKED_ROWS = 3, (1, 32)
+# Of a probability, or of a target's standard deviation. Deep networks in float32 differ by a hundredth of it.
+_TOLERANCE = 1e-3
+# One made-up row in a thousand passes for a known subject's.
+_CANDIDATE_ROWS = 8192
+_MAX_LISTED = 12
+
+_Batch = dict[str, Tensor]
+#: For each input, the size of each axis, or a name if that may be any.
+_Shapes = dict[str, list[int | str]]
+
+
+class Export(Task):
+    """Write a run's model as a file that runs without Kernwerk, for any number of rows.
+
+    Args:
+        run: A run folder, or a checkpoint file.
+        format: "pt2" for `torch.export`, or "onnx".
+        trust: Whether to import and call the stored config's `_target_`s, which can run any code.
+    """
+
+    written_files = ("model.pt2", "model.onnx", SIGNATURE)
+    lists_all_files = True
+    identity_keys = ("run", "format")
+
+    @validate_settings
+    def __init__(self, run: str, format: Literal["pt2", "onnx"] = "pt2", trust: bool = False) -> None:
+        if format == "onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+            raise KernwerkError("format=onnx needs onnx, onnxscript and onnxruntime. Install kernwerk[onnx].")
+        self._run, self._format, self._trust = Path(run).expanduser(), format, trust
+
+    def run(self, run: Run) -> Result:
+        require_no_model(run)
+        predictor, file = load(self._run, trust=self._trust), run.folder / f"model.{self._format}"
+        output = "probabilities" if predictor.shape.has_probabilities else "predictions"
+        module = predictor.to_module(probabilities=output == "probabilities")
+        try:
+            rows = _MadeUpRows(predictor)
+            example = rows.make(_TRACED_ROWS)
+            rows.expected(example)
+            program = trace(module, example, any_size=bool(predictor.shape.parts))
+            shapes = _shapes_of(program, example)
+            with atomic_write(file) as partial:  # A file that fails its check never gets its name.
+                self._write(program, partial, shapes, output)
+                difference = _check(self._read, partial, rows, shapes)
+        except KernwerkError as error:
+            if isinstance(error, OSError):
+                raise
+            raise KernwerkError(f"The model in {self._run} cannot be exported. {error}") from error
+
+        if predictor.shape.parts:
+            _warn_of_fixed_lengths(rows, shapes)
+        dtypes = {name: _name_of(each.dtype) for name, each in example.items()}
+        lines = [["input", name, dtypes[name], shape] for name, shape in shapes.items()]
+        result = _name_of(next(reversed(program.graph.nodes)).args[0][0].meta["val"].dtype)
+        lines.append(["output", output, result, ["rows", predictor.shape.n_outputs]])
+        write_text(run.folder / SIGNATURE, json.dumps(_signature(predictor, lines), indent=2, ensure_ascii=False) + "\n")
+        holds_rows = _holds_rows(predictor)
+        checker = "onnxruntime" if self._format == "onnx" else "torch"
+        notes = [
+            *_describe(predictor),
+            f"On made-up rows, {checker} gives what predict does, to within {difference:.1g}"
+            + ("." if output == "probabilities" else " of the targets' standard deviation."),
+            *["The file holds training rows, as the model's centres."] * holds_rows,
+            f"Model: {file}",
+        ]
+        printed = [[*line[:3], f"({', '.join(map(str, line[3]))})"] for line in lines]
+        return Result(
+            f"Export of {self._run}",
+            {"export/bytes": file.stat().st_size, "export/difference": difference},
+            Table(file.name, ["", "name", "dtype", "shape"], printed),
+            notes=notes,
+            row_files=[file.name] * holds_rows,
+        )
+
+    def _write(self, program: ExportedProgram, path: Path, shapes: _Shapes, output: str) -> None:
+        if self._format == "onnx":
+            from kernwerk._prediction.to_onnx import write_onnx
+
+            write_onnx(program, path, shapes, output)
+            return
+        for node in program.graph.nodes:
+            node.meta.pop("stack_trace", None)  # It has the paths of this machine.
+        with quietly(), path.open("wb") as file:
+            torch.export.save(program, file)
+
+    def _read(self, path: Path) -> Callable[[_Batch], Tensor]:
+        if self._format == "onnx":
+            from kernwerk._prediction.to_onnx import read_onnx
+
+            return read_onnx(path)
+        with path.open("rb") as file:
+            module = torch.export.load(file).module()
+
+        def call(batch: _Batch) -> Tensor:
+            positional, named = arguments_of(batch)
+            return module(*positional, **named)
+
+        return call
+
+
+class _MadeUpRows:
+    """Rows that the model can take, by the names of its inputs, and what `predict` gives for them."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor, self._pipeline = predictor, pipeline_of(predictor)
+        self._generator = torch.Generator().manual_seed(0)
+        self._keys = self._pipeline.reader.keywords
+        parts = dict(zip(self._keys, predictor.shape.parts, strict=True))
+        self._dtypes = {name: getattr(torch, dtype) for name, (_, dtype, _) in parts.items()}
+        #: The shape of one row of each input, as in training.
+        self.samples = {name: sample for name, (_, _, sample) in parts.items()}
+        self._vocabularies: dict[str, int] = {}
+        if parts:
+            self._find_vocabularies()
+        else:
+            self.samples = {"inputs": predictor.shape.inputs}
+
+    def make(self, count: int, samples: Mapping[str, Sequence[int]] | None = None) -> _Batch:
+        if not self._keys:
+            return {"inputs": self._like_training(count)}
+        # Each row but the first ends early, as padding makes it.
+        filled = torch.rand(count, 1, generator=self._generator).index_fill_(0, torch.tensor(0), 1)
+        return {name: self._part(name, (count, *sample), filled) for name, sample in (samples or self.samples).items()}
+
+    def expected(self, batch: _Batch) -> Tensor:
+        predictor = self._predictor
+        rows = Inputs({self._keys[name]: each for name, each in batch.items()}) if self._keys else batch["inputs"]
+        try:
+            with quietly():  # `to_module` has given the warnings.
+                found = predictor.probabilities(rows) if predictor.shape.has_probabilities else predictor.scores(rows)
+        except Exception as error:
+            raise KernwerkError(
+                f"It fails on made-up rows with {first_line(error)}. Export load(run).to_module() with rows "
+                "of your own."
+            ) from error
+        return torch.from_numpy(found)
+
+    def difference(self, found: Tensor, expected: Tensor) -> float:
+        """The largest, in probabilities or in the targets' standard deviations."""
+        if found.shape != expected.shape:
+            return torch.inf
+        gaps = (found - expected).abs() - torch.finfo(found.dtype).eps * expected.abs()
+        if not self._predictor.shape.has_probabilities:
+            gaps /= self._pipeline.target_scaler.scale
+        return gaps.nan_to_num(torch.inf).clamp_min(0).max().item()
+
+    def _like_training(self, count: int) -> Tensor:
+        shape, scaler = self._predictor.shape, self._pipeline.input_scaler
+        recogniser = self._pipeline.router.recogniser if self._predictor.known else None
+        drawn = count if recogniser is None else _CANDIDATE_ROWS
+        noise = torch.randn(drawn, *shape.inputs, dtype=torch.float64, generator=self._generator)
+        if has_embedding(self._predictor.model):  # Some of the floats may be indices.
+            noise = (noise > 0).double()
+        else:  # Some lie near the mean, since a kernel of many columns is zero at all others.
+            noise *= torch.rand(drawn, *[1] * len(shape.inputs), generator=self._generator) * 1.5
+        rows = scaler.mean + scaler.scale.nan_to_num(posinf=0) * noise
+        if recogniser is not None:  # Half are for the second model, if so many are found.
+            known = recogniser(rows).argsort(descending=True, stable=True)
+            rows = rows[known.roll(count // 2)[:count]]
+        # A table's columns may have more digits than float32 holds.
+        is_table = shape.columns or (shape.is_flat and scaler.mean.ndim)
+        return rows if is_table else rows.to(self._pipeline.dtype)
+
+    def _part(self, name: str, size: tuple[int, ...], filled: Tensor) -> Tensor:
+        """Normal numbers, tokens of the embedding that it goes to, or else a mask."""
+        if self._dtypes[name].is_floating_point:
+            return torch.randn(size, dtype=self._pipeline.dtype, generator=self._generator)
+        words = self._vocabularies.get(name, 2)
+        values = torch.randint(min(1, words - 1), words, size, generator=self._generator)
+        if len(size) > 1:
+            is_filled = torch.arange(size[1]) <= filled * size[1]
+            values *= is_filled.reshape(*size[:2], *[1] * (len(size) - 2))
+        return values.to(self._dtypes[name])
+
+    def _find_vocabularies(self) -> None:
+        """Run the model, and see which inputs reach an embedding."""
+        batch, layers = self.make(2), self._predictor.model.modules()
+
+        def note(layer: Any, arguments: tuple[Any, ...]) -> None:
+            for name, each in batch.items():
+                if arguments and arguments[0].data_ptr() == each.data_ptr():
+                    self._vocabularies[name] = min(layer.num_embeddings, self._vocabularies.get(name, 2**62))
+
+        with ExitStack() as hooks:
+            for layer in layers:
+                if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+                    hooks.enter_context(layer.register_forward_pre_hook(note))
+            self.expected(batch)
+
+
+def _shapes_of(program: ExportedProgram, example: _Batch) -> _Shapes:
+    nodes = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+    sizes = [node.meta["val"].shape[1:] for node in nodes]
+    free = dict.fromkeys(str(size) for shape in sizes for size in shape if not isinstance(size, int))
+    names = {symbol: "length" if len(free) == 1 else f"length_{k}" for k, symbol in enumerate(free, 1)}
+    return {
+        name: ["rows", *(names.get(str(size), size) for size in shape)]
+        for name, shape in zip(example, sizes, strict=True)
+    }
+
+
+def _check(read: Callable[[Path], Callable[[_Batch], Tensor]], file: Path, rows: _MadeUpRows, shapes: _Shapes) -> float:
+    """The file's largest difference from `predict`, for other numbers of rows and other lengths."""
+    cases = [*_cases(rows, shapes)]
+    try:
+        with quietly():
+            function = read(file)
+            differences = [rows.difference(function(batch), expected) for batch, expected in cases]
+    except Exception as error:
+        raise KernwerkError(f"The written file fails with {first_line(error)}.") from error
+    if max(differences) > _TOLERANCE:
+        raise KernwerkError(
+            f"On made-up rows the written file differs from predict by {max(differences):.2g}, so it was "
+            "deleted. The model may draw random numbers, or depend on something that a trace does not see."
+        )
+    return max(differences)
+
+
+def _cases(rows: _MadeUpRows, shapes: _Shapes) -> Iterator[tuple[_Batch, Tensor]]:
+    for count in _CHECKED_ROWS:
+        batch = rows.make(count)
+        yield batch, rows.expected(batch)
+    lengths = {axis for shape in shapes.values() for axis in shape[1:] if isinstance(axis, str)}
+    for change in (-1, 5) if lengths else ():
+        with suppress(KernwerkError):  # The model itself may have a least or a greatest length.
+            batch = rows.make(2, _resized(rows, shapes, lengths, change))
+            yield batch, rows.expected(batch)
+
+
+def _resized(rows: _MadeUpRows, shapes: _Shapes, axes: set[Any], change: int) -> dict[str, list[int]]:
+    return {
+        name: [size + change * (axis in axes) for size, axis in zip(sample, shapes[name][1:], strict=True)]
+        for name, sample in rows.samples.items()
+    }
+
+
+def _warn_of_fixed_lengths(rows: _MadeUpRows, shapes: _Shapes) -> None:
+    for size in {axis for shape in shapes.values() for axis in shape[1:] if isinstance(axis, int)} - {1}:
+        with suppress(KernwerkError):
+            rows.expected(rows.make(2, _resized(rows, shapes, {size}, -1)))
+            warn(
+                f"The file takes only the length {size}, which the first training batch had. The model takes "
+                "others, but a trace cannot follow a loop over the positions."
+            )
+
+
+def _holds_rows(predictor: Predictor | None) -> bool:
+    if predictor is None:
+        return False
+    return any(getattr(part, "holds_rows", False) for part in predictor.model.modules()) or _holds_rows(predictor.known)
+
+
+def _signature(predictor: Predictor, lines: list[list[Any]]) -> dict[str, Any]:
+    """What a program needs to know to feed the file and to read its output."""
+    *inputs, output = ({"name": name, "dtype": dtype, "shape": shape} for _, name, dtype, shape in lines)
+    known = {
+        "columns": predictor.shape.columns,
+        "encoding": predictor.encoding and encoding_to_dict(predictor.encoding)["features"],
+        "images": predictor.images and asdict(predictor.images),
+    }
+    inputs[0] |= {key: value for key, value in known.items() if value}
+    return {"inputs": inputs, "output": output | {"columns": predictor.shape.outputs}}
+
+
+def _describe(predictor: Predictor) -> Iterator[str]:
+    """What the inputs and the output are, in words."""
+    shape, images = predictor.shape, predictor.images
+    if shape.columns:
+        yield f"The input's columns, in the data's own units: {list_some(shape.columns, _MAX_LISTED)}."
+    if predictor.encoding:
+        yield "load(run).encoding.apply(frame) makes these of a table, and fills its empty cells."
+    if images:
+        custom = "goes through data.transform. Unless that gives a tensor, it " if images.transform else ""
+        yield (
+            f"An RGB image {custom}is resized to a shorter side of {round(images.size * RESIZE_OVER_CROP)}, and cropped to its central "
+            f"{images.size}×{images.size} pixels. On a scale from 0 to 1, its channels then lose the means "
+            f"{tuple(images.mean)} and are divided by {tuple(images.std)}."
+        )
+    if not (shape.columns or images):
+        yield "The inputs are as in a training batch, after any collate_fn and batch hooks."
+    if predictor.known and pipeline_of(predictor).router.column:
+        yield (
+            f"The file does not get the column {pipeline_of(predictor).router.column!r}, so it can tell the "
+            "rows of a known group only by their inputs, and may differ from predict on those."
+        )
+    yield f"The output's columns: {list_some(shape.outputs, _MAX_LISTED)}. {SIGNATURE} has the details."
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
