@@ -228,7 +228,9 @@ def open_to_predict(source: Any, seed: int) -> Iterator[tuple[Any, Transfer | No
     try:
         with seeded(seed):
             if module:
-                ((_, source, transfer),) = module.loaders(SINGLE_PROCESS, seed, {"predict": "predict_dataloader"})
+                ((_, source, transfer),) = module.loaders(
+                    SINGLE_PROCESS, seed, {"predict": "predict_dataloader"}
+                )
             source = _with_index(source)
         yield source, transfer
     finally:
@@ -275,7 +277,9 @@ def _with_index(source: Any) -> Any:
     if not isinstance(source.dataset, IterableDataset):
         return source
     items: Any = _materialise(source.dataset)
-    return DataLoader(items, source.batch_size, True, collate_fn=source.collate_fn, drop_last=source.drop_last)
+    return DataLoader(
+        items, source.batch_size, True, collate_fn=source.collate_fn, drop_last=source.drop_last
+    )
 
 
 def is_own_data(source: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -87,7 +88,8 @@ class Inputs:
     def __init__(self, tensors: Mapping[Key, Tensor]) -> None:
         self.tensors = dict(tensors)
         lengths = {key: each.shape[0] for key, each in self.tensors.items()}
-        if len(lengths) != 1 and len({*lengths.values()}) != 1:
+        # No set, since the lengths of an exported batch are symbols, which have no hash.
+        if not lengths or any(a != b for a, b in pairwise(lengths.values())):
             raise KernwerkError(
                 f"Each input needs a row for each sample, but their lengths are {lengths}. Leave the others "
                 "out of data.inputs."

@@ -83,7 +83,10 @@ class Export(Task):
         lines = [["input", name, dtypes[name], shape] for name, shape in shapes.items()]
         result = _name_of(next(reversed(program.graph.nodes)).args[0][0].meta["val"].dtype)
         lines.append(["output", output, result, ["rows", predictor.shape.n_outputs]])
-        write_text(run.folder / SIGNATURE, json.dumps(_signature(predictor, lines), indent=2, ensure_ascii=False) + "\n")
+        write_text(
+            run.folder / SIGNATURE,
+            json.dumps(_signature(predictor, lines), indent=2, ensure_ascii=False) + "\n",
+        )
         holds_rows = _holds_rows(predictor)
         checker = "onnxruntime" if self._format == "onnx" else "torch"
         notes = [
@@ -150,14 +153,25 @@ class _MadeUpRows:
             return {"inputs": self._like_training(count)}
         # Each row but the first ends early, as padding makes it.
         filled = torch.rand(count, 1, generator=self._generator).index_fill_(0, torch.tensor(0), 1)
-        return {name: self._part(name, (count, *sample), filled) for name, sample in (samples or self.samples).items()}
+        return {
+            name: self._part(name, (count, *sample), filled)
+            for name, sample in (samples or self.samples).items()
+        }
 
     def expected(self, batch: _Batch) -> Tensor:
         predictor = self._predictor
-        rows = Inputs({self._keys[name]: each for name, each in batch.items()}) if self._keys else batch["inputs"]
+        rows = (
+            Inputs({self._keys[name]: each for name, each in batch.items()})
+            if self._keys
+            else batch["inputs"]
+        )
         try:
             with quietly():  # `to_module` has given the warnings.
-                found = predictor.probabilities(rows) if predictor.shape.has_probabilities else predictor.scores(rows)
+                found = (
+                    predictor.probabilities(rows)
+                    if predictor.shape.has_probabilities
+                    else predictor.scores(rows)
+                )
         except Exception as error:
             raise KernwerkError(
                 f"It fails on made-up rows with {first_line(error)}. Export load(run).to_module() with rows "
@@ -229,7 +243,9 @@ def _shapes_of(program: ExportedProgram, example: _Batch) -> _Shapes:
     }
 
 
-def _check(read: Callable[[Path], Callable[[_Batch], Tensor]], file: Path, rows: _MadeUpRows, shapes: _Shapes) -> float:
+def _check(
+    read: Callable[[Path], Callable[[_Batch], Tensor]], file: Path, rows: _MadeUpRows, shapes: _Shapes
+) -> float:
     """The file's largest difference from `predict`, for other numbers of rows and other lengths."""
     cases = [*_cases(rows, shapes)]
     try:
@@ -277,7 +293,9 @@ def _warn_of_fixed_lengths(rows: _MadeUpRows, shapes: _Shapes) -> None:
 def _holds_rows(predictor: Predictor | None) -> bool:
     if predictor is None:
         return False
-    return any(getattr(part, "holds_rows", False) for part in predictor.model.modules()) or _holds_rows(predictor.known)
+    return any(getattr(part, "holds_rows", False) for part in predictor.model.modules()) or _holds_rows(
+        predictor.known
+    )
 
 
 def _signature(predictor: Predictor, lines: list[list[Any]]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """A checkpoint's torch modules: the restored model, and its stacked, corrected and exportable forms."""
 
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from functools import reduce
 from typing import Any, cast
 
@@ -12,11 +11,11 @@ from kernwerk._arrays import as_tensor
 from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
 from kernwerk._instantiate import targets_in
-from kernwerk._interfaces.data import Shape
-from kernwerk._interfaces.kernel import Kernel
-from kernwerk._interfaces.model import Model, ModelFactory, cast_model, device_of, restore, untap_features
+from kernwerk._interfaces.data import Inputs, Key, Shape
+from kernwerk._interfaces.model import Model, ModelFactory, cast_model, device_of, restore
 from kernwerk._prediction.calibration import Calibration
 from kernwerk._prediction.corrections import Correction, Trend
+from kernwerk._prediction.tracing import call_for_any_rows, traceable
 from kernwerk._registry.components import build
 from kernwerk._registry.configs import objects_in
 from kernwerk._registry.stored import upgrade_model_config
@@ -114,7 +113,7 @@ class ScaledModel(nn.Module):
         calibration: Calibration | None,
     ) -> None:
         super().__init__()
-        self.model, self._dtype, self._sample = _traceable(model), dtype, tuple(model.shape.inputs)
+        self.model, self._dtype, self._sample = traceable(model), dtype, tuple(model.shape.inputs)
         self._calibration = Calibration if calibration is None else type(calibration)
         buffers = {
             "input_mean": inputs.mean,
@@ -126,31 +125,41 @@ class ScaledModel(nn.Module):
         }
         for name, value in buffers.items():
             self.register_buffer(name, None if value is None else value.clone())
+        self._scales_inputs = bool(inputs.mean.any() or (inputs.scale != 1).any())
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def _standardise(self, inputs: Tensor | Inputs) -> Tensor | Inputs:
+        if isinstance(inputs, Inputs):
+            return inputs.map(lambda each: each.to(self._dtype) if each.is_floating_point() else each)
         if inputs.shape[1:] != self._sample:  # The scaling would broadcast a single column or channel.
             expected = ", ".join(map(str, ("rows", *self._sample)))
             raise KernwerkError(f"The rows have shape {tuple(inputs.shape)}, but must have ({expected}).")
-        # In float64, as in `predict`, so that a large mean costs no digits.
-        standardised = (inputs.to(self.input_mean.dtype) - self.input_mean) / self.input_scale
-        outputs = self.model(standardised.to(self._dtype)).to(self.output_scale.dtype)
+        if self._scales_inputs:  # In float64, as in `predict`, so that a large mean costs no digits.
+            inputs = (inputs.to(self.input_mean.dtype) - self.input_mean) / self.input_scale
+        return inputs.to(self._dtype)
+
+    def forward(self, inputs: Tensor | Inputs) -> Tensor:
+        outputs = call_for_any_rows(self.model, self._standardise(inputs)).to(self.output_scale.dtype)
         outputs = outputs * self.output_scale + self.output_shift
         if self.slopes is not None and self.shift is not None:
             outputs = self._calibration(self.slopes, self.shift).probabilities(outputs)
-        return outputs.to(torch.promote_types(inputs.dtype, torch.float32))
+        dtype = self._dtype if isinstance(inputs, Inputs) else inputs.dtype
+        return outputs.to(torch.promote_types(dtype, torch.float32))
 
 
-def _traceable(model: Model) -> nn.Module:
-    copy = deepcopy(model)
-    untap_features(copy)
-    module = copy.eval().for_export()
-    for tensor in (*module.parameters(), *module.buffers()):  # `torch.export.save` wants whole storages.
-        tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
-    for kernel in module.modules():
-        if isinstance(kernel, Kernel) and kernel.fitted:  # A trace cannot branch on a tensor.
-            del kernel.fitted
-            kernel.fitted = True  # type: ignore[assignment]
-    return module
+def with_named_inputs(module: nn.Module, keys: Mapping[str, Key]) -> nn.Module:
+    """For a module of `Inputs`, one with a parameter of each name. `torch.export` cannot name **kwargs."""
+    graph = torch.fx.Graph()
+    graph.output(graph.call_module("model", tuple(map(graph.placeholder, keys))))
+    return torch.fx.GraphModule({"model": _OfTensors(module, [*keys.values()])}, graph)
+
+
+class _OfTensors(nn.Module):
+    def __init__(self, module: nn.Module, keys: Sequence[Key]) -> None:
+        super().__init__()
+        self.module, self._keys = module, keys
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        return self.module(Inputs(dict(zip(self._keys, tensors, strict=True))))
 
 
 class StackedModel(Model):
@@ -163,9 +172,11 @@ class StackedModel(Model):
         self.members = nn.ModuleList(members)
         self.register_buffer("weights", weights.clone())
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        mean = torch.stack([member(inputs.double()) for member in self.members], -1) @ self.weights
-        return (mean.clamp_min(1e-30).log() if self.shape.classification else mean).to(inputs.dtype)
+    def forward(self, inputs: Tensor | Inputs) -> Tensor:
+        wide = inputs if isinstance(inputs, Inputs) else inputs.double()
+        mean = torch.stack([member(wide).double() for member in self.members], -1) @ self.weights
+        outputs = mean.clamp_min(1e-30).log() if self.shape.classification else mean
+        return outputs if isinstance(inputs, Inputs) else outputs.to(inputs.dtype)
 
 
 def stack_checkpoints(members: Sequence[Mapping[str, Any]], weights: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from keyword import iskeyword
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,9 +22,9 @@ from kernwerk._data.lazy import LazySplit
 from kernwerk._data.scaling import Scaler
 from kernwerk._data.unlabelled import Unlabelled, is_list_of_items
 from kernwerk._errors import KernwerkError
-from kernwerk._interfaces.data import Inputs, Shape, Split
+from kernwerk._interfaces.data import Inputs, Key, Shape, Split
+from kernwerk._interfaces.model import Model, device_of, outputs_of, take_features, tap_features
 from kernwerk._prediction.calibration import Calibration, LabelCalibration
-from kernwerk._interfaces.model import Model, device_of, outputs_of, tap_features, take_features
 from kernwerk._prediction.intervals import ErrorModel
 from kernwerk._prediction.known import Router
 from kernwerk._prediction.modules import (
@@ -286,6 +287,16 @@ class RowReader:
     @property
     def columns(self) -> tuple[str, ...] | None:
         return self.shape.columns if self.encoding is None else self.encoding.columns
+
+    @property
+    def keywords(self) -> dict[str, Key]:
+        """The keys of the model's `Inputs`, by the names that an exported model has for them."""
+        found = {}
+        for place, (key, _, _) in enumerate(self.shape.parts):
+            name = str((self.layout.forward or ONE_TENSOR).name_of(key))
+            # The name comes from the checkpoint, and goes into generated code.
+            found[name if name.isidentifier() and not iskeyword(name) else f"input_{place}"] = key
+        return found
 
     def read(self, path: str | Path, how: Mapping[str, Any], targets: Sequence[str] = ()) -> pd.DataFrame:
         """Read the model's columns and the `targets` as in training. Other columns stay as written."""

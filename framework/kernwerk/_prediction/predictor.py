@@ -29,7 +29,7 @@ from kernwerk._prediction.intervals import (
     widest_interval,
 )
 from kernwerk._prediction.known import KnownRows, RoutedModel
-from kernwerk._prediction.modules import stack_checkpoints
+from kernwerk._prediction.modules import stack_checkpoints, with_named_inputs
 from kernwerk._prediction.pipeline import USUAL_LEVEL, EncodedRows, Pipeline
 from kernwerk._storage.checkpoint import Checkpoint, KnownEntry, read_checkpoint, write_checkpoint
 from kernwerk._storage.folder import CHECKPOINT
@@ -349,11 +349,14 @@ class Predictor:
         Returns:
             A module in evaluation mode that maps (n, *shape.inputs) in original units to the (n, outputs) of
                 `scores`. For a table with text, dates or missing values, pass it `encoding.apply(frame)`.
+                Several inputs are passed as to the model's own `forward`.
         """
         module = self._pipeline.to_module(probabilities)
         recogniser = None if self.known is None else self._pipeline.router.recogniser
         if self.known is not None and recogniser is not None:
             module = RoutedModel(module, self.known.to_module(probabilities), recogniser)
+        if self.shape.parts:
+            module = with_named_inputs(module, self._pipeline.reader.keywords)
         return module.to(self.device).eval().requires_grad_(False)
 
     def save(self, path: str | Path, overwrite: bool = False) -> None:

@@ -56,8 +56,8 @@ class Predict(Task):
     Args:
         run: A run folder, or a checkpoint file.
         data: `path`, the table or the images; `labelled`, a table of labelled rows from the same site, to
-            which the model is first adapted; and any fields of `Reading`. In place of `path`, a `_target_` with
-            its arguments may make a data module, a DataLoader or a torch Dataset.
+            which the model is first adapted; and any fields of `Reading`. In place of `path`, a `_target_`
+            with its arguments may make a data module, a DataLoader or a torch Dataset.
         device: Where the model runs: "auto", "cpu", "cuda" or "cuda:N".
         trust: Whether to import and call the stored config's `_target_`s, which can run any code.
         interval: The level, such as 0.9, of a regression's prediction intervals or a classifier's sets.
@@ -241,9 +241,7 @@ def require_no_model(run: Run) -> None:
         raise KernwerkError(f"{folder} holds a model, which would be lost. Choose another out=.")
 
 
-def _predict_numbers(
-    predictor: Predictor, rows: _Rows, levels: dict[str, float]
-) -> _Columns:
+def _predict_numbers(predictor: Predictor, rows: _Rows, levels: dict[str, float]) -> _Columns:
     """`levels` has the quantiles to compute, by the prefix of their columns."""
     outputs = predictor.shape.outputs
     columns: _Columns = {}

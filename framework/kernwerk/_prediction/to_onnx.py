@@ -20,16 +20,45 @@ from kernwerk._prediction.tracing import first_line, quietly
 _FLOAT, _DOUBLE, _INT64 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT64
 # onnxruntime has these in float32 only.
 _FLOAT32_OPERATORS = frozenset(
-    "Acos Acosh Asin Asinh Atan Atanh AveragePool Celu Conv ConvTranspose Cosh Elu Erf Gelu GlobalAveragePool "
-    "GlobalMaxPool HardSigmoid HardSwish InstanceNormalization LeakyRelu Mish PRelu Resize Selu Sinh Softplus "
-    "Softsign Tan".split()
+    [
+        "Acos",
+        "Acosh",
+        "Asin",
+        "Asinh",
+        "Atan",
+        "Atanh",
+        "AveragePool",
+        "Celu",
+        "Conv",
+        "ConvTranspose",
+        "Cosh",
+        "Elu",
+        "Erf",
+        "Gelu",
+        "GlobalAveragePool",
+        "GlobalMaxPool",
+        "HardSigmoid",
+        "HardSwish",
+        "InstanceNormalization",
+        "LeakyRelu",
+        "Mish",
+        "PRelu",
+        "Resize",
+        "Selu",
+        "Sinh",
+        "Softplus",
+        "Softsign",
+        "Tan",
+    ]
 )
 # The limit of a protocol buffer.
 _MAX_BYTES = 2**31
 _SUBGRAPHS = itertools.count()
 
 
-def write_onnx(program: ExportedProgram, path: Path, inputs: Mapping[str, Sequence[int | str]], output: str) -> None:
+def write_onnx(
+    program: ExportedProgram, path: Path, inputs: Mapping[str, Sequence[int | str]], output: str
+) -> None:
     """`inputs` has the names of the program's inputs, and their shapes with a name for each dynamic axis."""
     if sum(each.nbytes for each in program.state_dict.values()) >= _MAX_BYTES:
         raise KernwerkError("Its weights exceed the 2 GB of one ONNX file. Use format=pt2.")
@@ -69,7 +98,9 @@ def _explain(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
     missing = re.search(r"No ONNX function found for .*?op='([\w.]+)'", str(error))
-    return f"ONNX has no operator for {missing[1]}" if missing else f"torch.onnx fails with {first_line(error)}"
+    return (
+        f"ONNX has no operator for {missing[1]}" if missing else f"torch.onnx fails with {first_line(error)}"
+    )
 
 
 def _compute_in_float32(node: Any) -> None:
@@ -119,8 +150,9 @@ def _view_as_integers(values: Any, dtype: int) -> Any:
     if (values.dtype, dtype) != (_FLOAT, ir.DataType.INT32):
         raise NotImplementedError("view(dtype) is exported from float32 to int32 only")
     x = op.Cast(values, to=_DOUBLE)
-    size, zero, two, log_two, least, bias, unit, sign = op.Abs(x), *(
-        _constant(each, x) for each in (0, 2, math.log(2), 2**-126, 126, 2**23, 2**31)
+    size, zero, two, log_two, least, bias, unit, sign = (
+        op.Abs(x),
+        *(_constant(each, x) for each in (0, 2, math.log(2), 2**-126, 126, 2**23, 2**31)),
     )
     # At a power of two the exponent may come out one too low, which gives the same bits.
     exponent = op.Floor(op.Div(op.Log(op.Max(size, least)), log_two))

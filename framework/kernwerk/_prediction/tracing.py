@@ -73,7 +73,9 @@ def trace(module: nn.Module, example: Mapping[str, Tensor], any_size: bool = Fal
     for strict in (False, True):
         try:
             with quietly():
-                return torch.export.export(module, *arguments_of(example), dynamic_shapes=sizes, strict=strict)
+                return torch.export.export(
+                    module, *arguments_of(example), dynamic_shapes=sizes, strict=strict
+                )
         except Exception as error:
             failures.append(error)
     raise KernwerkError(_explain(failures[0])) from failures[0]
@@ -86,7 +88,9 @@ def arguments_of(inputs: Mapping[str, Tensor]) -> tuple[tuple[Tensor, ...], dict
 def _explain(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     libraries = Path(torch.__file__).parent, Path(__file__).parents[1]
-    own = [each for each in frames if each.line and not any(map(Path(each.filename).is_relative_to, libraries))]
+    own = [
+        each for each in frames if each.line and not any(map(Path(each.filename).is_relative_to, libraries))
+    ]
     place = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
     if "DataDependent" in type(error).__name__:
         return f"Its code depends on a tensor's value{place}, as with if, while or item(). Use torch.where."

@@ -74,7 +74,7 @@ class Delta(Kernel):
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         check_block(x, z, takes_codes=True)
-        matches = torch.zeros(len(x), len(z), device=x.device)
+        matches = torch.zeros(x.shape[0], z.shape[0], device=x.device)
         # By column, since all at once would take a number for each pair and column.
         for own, other in zip(x.T, z.T, strict=True):
             matches = matches + (own[:, None] == other)
