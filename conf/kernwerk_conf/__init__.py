@@ -44,4 +44,5 @@ TAKEN_NAMES: dict[tuple[str, str], tuple[int, str | None]] = {
     ("model", "torchvision"): (3, "name weights freeze feature_layer"),
     ("model", "vector_field"): (3, "kind kernels weights bandwidths"),
     ("solver", "vector_field"): (3, "lam cv route rank memory_gb tol max_iter validation_fraction"),
+    ("task", "export"): (3, None),
 }

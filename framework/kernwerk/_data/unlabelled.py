@@ -104,7 +104,7 @@ def _read_in_order(
         return LazySplit(ordered, _transfer=transfer, _layout=layout)
 
     split = with_size(_batch_size(loader))
-    if not is_plain and _reorders(split):
+    if not is_plain and split._eval_batch_size > 1 and _reorders(split):
         split = with_size(1)
     return split._indices, split.batches()
 
@@ -124,10 +124,11 @@ def _batch_size(loader: DataLoader[Any]) -> int:
 
 def _reorders(split: LazySplit) -> bool:
     """Whether a collate_fn or a hook changes the order of a batch's rows, as by sorting them by length."""
-    count = min(_PROBED_ITEMS, split._eval_batch_size, len(split))
-    probed = split._indices[np.linspace(0, len(split) - 1, count).astype(int)]
-    forth, back = (as_one_tensor(split._read_one(each).inputs) for each in (probed, probed[::-1]))
-    return not torch.equal(forth, back.flip(0)) and torch.equal(forth.unique(dim=0), back.unique(dim=0))
+    probed = split._indices[:: -(-len(split) // _PROBED_ITEMS)]
+    plain, rolled = (as_one_tensor(split._read_one(each).inputs) for each in (probed, np.roll(probed, 1)))
+    return not torch.equal(plain.roll(1, 0), rolled) and torch.equal(
+        plain.unique(dim=0), rolled.unique(dim=0)
+    )
 
 
 def _single_values(batch: Any, rows: int, name: str = "") -> Iterator[tuple[str, list[Any]]]:

@@ -358,9 +358,9 @@ def resize_empty(module: nn.Module, state: Mapping[str, Tensor], prefix: str = "
 class _Tap:
     """A forward hook. It stays on its layer, because `torch.compile` does not notice hooks that change."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, lacking: str) -> None:
         self.seen: Tensor | None = None
-        layer, self._reads_output = _feature_layer(model)
+        layer, self._reads_output = _feature_layer(model, lacking)
         self.handle = layer.register_forward_hook(self)
 
     def __call__(self, layer: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
@@ -370,10 +370,10 @@ class _Tap:
         return {**vars(self), "seen": None}  # A tensor inside a graph cannot be copied.
 
 
-def tap_features(model: nn.Module) -> None:
-    """Install the hook, so that `take_features` can be called after each forward pass."""
+def tap_features(model: nn.Module, lacking: str = "This loss needs learned features, but") -> None:
+    """Install the hook for `take_features`. `lacking` begins the refusal of a model that has none."""
     if _TAP not in vars(model):
-        setattr(model, _TAP, _Tap(model))
+        setattr(model, _TAP, _Tap(model, lacking))
 
 
 def untap_features(model: nn.Module) -> None:
@@ -393,6 +393,29 @@ def take_features(model: nn.Module) -> Tensor:
     return features.reshape(len(features), -1)
 
 
+@contextmanager
+def recording_features(model: nn.Module) -> Iterator[list[Tensor]]:
+    """Give a list, to which each forward pass adds its (n, features), on the CPU."""
+    found: list[Tensor] = []
+
+    def record(model: nn.Module, _: Any, outputs: Tensor) -> None:
+        found.append(take_features(model).to("cpu", copy=True))  # A view would keep all of its base.
+        if found[-1].shape != (len(outputs), found[0].shape[1]):
+            raise KernwerkError(
+                "The feature layer gives no vector of one size for each row. Set the model's feature_layer "
+                "to a layer after the pooling."
+            )
+
+    was_tapped = _TAP in vars(model)
+    tap_features(model, "There are no features, since")
+    try:
+        with model.register_forward_hook(record):
+            yield found
+    finally:
+        if not was_tapped:
+            untap_features(model)
+
+
 def _find_layer(model: nn.Module, chosen: nn.Module | str | None) -> nn.Module | None:
     try:
         return model.get_submodule(chosen) if isinstance(chosen, str) else chosen
@@ -400,7 +423,7 @@ def _find_layer(model: nn.Module, chosen: nn.Module | str | None) -> nn.Module |
         raise KernwerkError(f"feature_layer={chosen} names no layer of the model: {error}.") from error
 
 
-def _feature_layer(model: nn.Module) -> tuple[nn.Module, bool]:
+def _feature_layer(model: nn.Module, lacking: str) -> tuple[nn.Module, bool]:
     """The layer to hook, and whether the features are its output (True) or its input."""
     # Not an attribute of `Model`, where it would hide a subclass's layer of that name.
     chosen = _find_layer(model, getattr(model, "feature_layer", None))
@@ -412,8 +435,8 @@ def _feature_layer(model: nn.Module) -> tuple[nn.Module, bool]:
         return embeddings[-1], True
     if not linear:
         raise KernwerkError(
-            f"This loss needs learned features, but {type(model).__name__} has no linear layer whose input "
-            "could serve. Use model=mlp, or give your model a feature_layer."
+            f"{lacking} {type(model).__name__} has no linear layer whose input could serve. "
+            "Use model=mlp, or give your model a feature_layer."
         )
     return _head_or_dropout(linear[-1], model), False
 

@@ -234,11 +234,11 @@ class _MadeUpRows:
 
 def _shapes_of(program: ExportedProgram, example: _Batch) -> _Shapes:
     nodes = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
-    sizes = [node.meta["val"].shape[1:] for node in nodes]
-    free = dict.fromkeys(str(size) for shape in sizes for size in shape if not isinstance(size, int))
+    sizes = [[*map(str, node.meta["val"].shape[1:])] for node in nodes]
+    free = dict.fromkeys(size for shape in sizes for size in shape if not size.isdigit())
     names = {symbol: "length" if len(free) == 1 else f"length_{k}" for k, symbol in enumerate(free, 1)}
     return {
-        name: ["rows", *(names.get(str(size), size) for size in shape)]
+        name: ["rows", *(names.get(size) or int(size) for size in shape)]
         for name, shape in zip(example, sizes, strict=True)
     }
 
@@ -319,8 +319,9 @@ def _describe(predictor: Predictor) -> Iterator[str]:
         yield "load(run).encoding.apply(frame) makes these of a table, and fills its empty cells."
     if images:
         custom = "goes through data.transform. Unless that gives a tensor, it " if images.transform else ""
+        side = round(images.size * RESIZE_OVER_CROP)
         yield (
-            f"An RGB image {custom}is resized to a shorter side of {round(images.size * RESIZE_OVER_CROP)}, and cropped to its central "
+            f"An RGB image {custom}is resized to a shorter side of {side}, and cropped to its central "
             f"{images.size}×{images.size} pixels. On a scale from 0 to 1, its channels then lose the means "
             f"{tuple(images.mean)} and are divided by {tuple(images.std)}."
         )

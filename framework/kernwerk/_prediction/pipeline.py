@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from keyword import iskeyword
 from pathlib import Path
@@ -23,7 +23,7 @@ from kernwerk._data.scaling import Scaler
 from kernwerk._data.unlabelled import Unlabelled, is_list_of_items
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Inputs, Key, Shape, Split
-from kernwerk._interfaces.model import Model, device_of, outputs_of, take_features, tap_features
+from kernwerk._interfaces.model import Model, device_of, outputs_of, recording_features
 from kernwerk._prediction.calibration import Calibration, LabelCalibration
 from kernwerk._prediction.intervals import ErrorModel
 from kernwerk._prediction.known import Router
@@ -149,30 +149,11 @@ class Pipeline:
         calibration = self.calibration
         return scores if calibration is None else calibration.logits(scores)
 
-    @contextmanager
-    def record_features(self) -> Iterator[list[Tensor]]:
+    def record_features(self) -> AbstractContextManager[list[Tensor]]:
         """Give a list, to which each forward pass of the model adds its (rows, features)."""
         if "members" in self.checkpoint:
             raise KernwerkError("This run holds a stack of several models, which has no one last layer.")
-        try:
-            tap_features(self.model)
-        except KernwerkError as error:
-            raise KernwerkError(
-                f"{type(self.model).__name__} has no linear layer whose input could serve as features. Use "
-                "model=mlp, or give your model a feature_layer."
-            ) from error
-        found: list[Tensor] = []
-
-        def record(model: nn.Module, _: Any, outputs: Tensor) -> None:
-            found.append(take_features(model).to("cpu", copy=True))  # A view would keep all of its base.
-            if found[-1].shape != (len(outputs), found[0].shape[1]):
-                raise KernwerkError(
-                    "The feature layer gives no vector of one size for each row. Set the model's "
-                    "feature_layer to a layer after the pooling."
-                )
-
-        with self.model.register_forward_hook(record):
-            yield found
+        return recording_features(self.model)
 
     def curves(self, inputs: Tensor, at: Any) -> Tensor:
         """(n, points): the scores at other coordinates, if the outputs are points on a curve."""

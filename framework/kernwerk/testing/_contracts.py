@@ -18,12 +18,15 @@ import torch
 from torch import Tensor, nn
 
 from kernwerk._data.dataset import Data
+from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Shape, Split
 from kernwerk._interfaces.kernel import Kernel
 from kernwerk._interfaces.loss import Loss, fit_loss, loss_on
 from kernwerk._interfaces.model import Model
 from kernwerk._interfaces.solver import check_held_out_residuals
+from kernwerk._prediction.modules import ScaledModel
+from kernwerk._prediction.tracing import trace
 from kernwerk._registry.discovery import error_text, lookup
 from kernwerk._registry.hooks import settings
 from kernwerk.testing._subject import (
@@ -156,6 +159,33 @@ def kernel_update(subject: Subject) -> None:
         require_close(again(x, x), kernel(x, x), "After update, the reloaded kernel differs")
 
 
+def kernel_export(subject: Subject) -> None:
+    """Compute the block with torch's operations on whole tensors, so that a model with it can be exported."""
+    _require_export(_Expansion(*_fit_kernel(subject)))
+
+
+class _Expansion(Model):
+    def __init__(self, kernel: Kernel, landmarks: Tensor) -> None:
+        super().__init__(Shape(tuple(landmarks.shape[1:]), tuple(range(len(landmarks)))))
+        self.kernel, self.landmarks = kernel, nn.Parameter(landmarks)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.kernel(inputs, self.landmarks)
+
+
+def _require_export(model: Model) -> None:
+    if torch.__version__ < "2.10":  # It cannot export even the built-in kernels.
+        return
+    inputs, unit = random_rows(_N_SAMPLES, *model.shape.inputs, seed=4), Scaler.identity()
+    module = ScaledModel(model, inputs.dtype, unit, unit, unit.mean, None)
+    try:
+        exported = trace(module, {"inputs": inputs[:3].clone()}).module()
+    except KernwerkError as error:
+        raise ContractViolation(error) from error
+    for part in (inputs[:1], inputs):
+        require_close(exported(part.clone()), predict(model, part.clone()), "The exported program differs")
+
+
 def kernel_gaussian_features(subject: Subject) -> None:
     """Return u(x) with k(x, z) = exp(-|u(x) - u(z)|^2 / 2), or remove the method."""
     kernel, x = _fit_kernel(subject)
@@ -203,6 +233,7 @@ KERNEL_CONTRACTS = [
     kernel_dtypes,
     kernel_reload,
     kernel_update,
+    kernel_export,
     kernel_gaussian_features,
     kernel_closed_form,
     kernel_shift_free,
@@ -468,6 +499,11 @@ def model_reload(subject: Subject) -> None:
         require_close(predict(again, inputs), predict(model, inputs), "The reloaded model differs")
 
 
+def model_export(subject: Subject) -> None:
+    """Compute with torch's operations on whole tensors, or return a module that does from for_export."""
+    _require_export(next(_model_cases(subject))[0])  # One shape of data, since a trace is slow.
+
+
 MODEL_CONTRACTS = [
     model_shape,
     model_independent_rows,
@@ -475,6 +511,7 @@ MODEL_CONTRACTS = [
     model_gradients,
     model_dtypes,
     model_reload,
+    model_export,
 ]
 
 

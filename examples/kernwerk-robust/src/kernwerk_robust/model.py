@@ -13,6 +13,7 @@ class Nystrom(Model):
 
     points: Tensor
     whitening: Tensor
+    holds_rows = True
 
     @validate_settings
     def __init__(
