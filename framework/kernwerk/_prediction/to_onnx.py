@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from kernwerk._errors import KernwerkError
-from kernwerk._prediction.tracing import first_line, quietly
+from kernwerk._prediction.tracing import first_line, quietly, recurrent_at_any_length
 
 _FLOAT, _DOUBLE, _INT64 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT64
 # onnxruntime has these in float32 only.
@@ -69,7 +69,7 @@ def write_onnx(
         aten.view.dtype: _view_as_integers,
     }
     try:
-        with quietly():
+        with quietly(), recurrent_at_any_length():
             converted = torch.onnx.export(
                 program, input_names=[*inputs], output_names=[output], custom_translation_table=table
             )

@@ -5,7 +5,7 @@ import logging
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -72,7 +72,7 @@ def trace(module: nn.Module, example: Mapping[str, Tensor], any_size: bool = Fal
     # Only the slower, strict tracer reads len(x) as the number of rows, whatever that is.
     for strict in (False, True):
         try:
-            with quietly():
+            with quietly(), recurrent_at_any_length():
                 return torch.export.export(
                     module, *arguments_of(example), dynamic_shapes=sizes, strict=strict
                 )
@@ -102,6 +102,21 @@ def _explain(error: Exception) -> str:
 def first_line(error: BaseException) -> str:
     reason = next(iter(str(error).strip().splitlines()), "")
     return f"{type(error).__name__}: {reason[:_MAX_REASON_LENGTH].rstrip('. ')}"
+
+
+@contextmanager
+def recurrent_at_any_length() -> Iterator[None]:
+    """Otherwise torch unrolls an LSTM or a GRU to find its outputs' shapes, which fixes the length."""
+    with ExitStack() as patches:
+        with suppress(ImportError):  # torch.onnx uses these itself, but they are private.
+            from torch.export._patches import (
+                register_gru_while_loop_decomposition,
+                register_lstm_while_loop_decomposition,
+            )
+
+            patches.enter_context(register_gru_while_loop_decomposition())
+            patches.enter_context(register_lstm_while_loop_decomposition())
+        yield
 
 
 @contextmanager
