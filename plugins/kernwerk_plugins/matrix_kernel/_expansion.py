@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import Any, Literal, NamedTuple, cast
 
 import torch
@@ -84,13 +84,7 @@ class Expansion(nn.Module):
         """What these terms add."""
         if self.rows.numel():
             return _in_chunks(lambda part: self._gram(part, terms) @ self.coefficients, x, _CHUNK_ROWS)
-        every = list(self.terms)
-        sizes = [term.projection.shape[0] for term in every]
-        own, ends = self.coefficients.split(sizes), [0, *accumulate(sizes)]
-        is_used = self.coefficients.any(1).tolist()
-        used = [
-            (every[j], every[j].projection @ own[j]) for j in terms if any(is_used[ends[j] : ends[j + 1]])
-        ]
+        used = self.landmark_coefficients(terms)
 
         def evaluate(part: Tensor) -> Tensor:
             total = self.coefficients.new_zeros(len(part), self.coefficients.shape[1])
@@ -99,6 +93,16 @@ class Expansion(nn.Module):
             return total
 
         return _in_chunks(evaluate, x, 8 * _CHUNK_ROWS)
+
+    def landmark_coefficients(self, terms: Sequence[int]) -> list[tuple[Term, Tensor]]:
+        """On the low-rank route, those of these terms that are in use, each with its (landmarks, outputs)."""
+        every = list(self.terms)
+        sizes = [term.projection.shape[0] for term in every]
+        own, ends = self.coefficients.split(sizes), [0, *accumulate(sizes)]
+        is_used = self.coefficients.any(1).tolist()
+        return [
+            (every[j], every[j].projection @ own[j]) for j in terms if any(is_used[ends[j] : ends[j + 1]])
+        ]
 
     def _gram(self, x: Tensor, terms: Sequence[int]) -> Tensor:
         total, weights = x.new_zeros(len(x), len(self.rows), dtype=torch.float64), self.weights.tolist()
@@ -259,31 +263,37 @@ class CodedKernel:
 
 
 class TraceableExpansion(nn.Module):
-    """An `Expansion` that takes all rows at once, and whose control flow depends on no tensor."""
+    """An `Expansion` that takes all rows at once, and whose control flow depends on no tensor. It takes
+    over the expansion's terms.
+    """
 
     rows: Tensor
 
     def __init__(self, expansion: Expansion) -> None:
         super().__init__()
-        self.coefficients, self.intercept = expansion.coefficients, expansion.intercept
+        self.intercept, self._weights = expansion.intercept, [w for w in expansion.weights.tolist() if w]
         self.register_buffer("rows", expansion.rows)
-        exact, terms = expansion.rows.numel() > 0, expansion.terms
-        weights = expansion.weights.tolist() if exact else [float(t.projection.numel() > 0) for t in terms]
-        self._weights = [weight for weight in weights if weight]
-        self.terms = nn.ModuleList(term for term, weight in zip(terms, weights, strict=True) if weight)
+        if self.rows.numel():
+            self.coefficients = expansion.coefficients
+            used = [*compress(expansion.terms, expansion.weights.tolist())]
+        else:  # Each term in use gets its landmarks' coefficients in place of its projection.
+            used = []
+            for term, coefficients in expansion.landmark_coefficients(range(len(expansion.terms))):
+                term.projection = coefficients.detach()
+                used.append(term)
+        self.terms = cast("Sequence[Term]", nn.ModuleList(used))
         self.candidates = nn.ModuleList(each for each in expansion.candidates if each.is_used)
 
     def forward(self, x: Tensor) -> Tensor:
-        return sum((each(x) for each in self.candidates), self.basis(x) @ self.coefficients + self.intercept)
-
-    def basis(self, x: Tensor) -> Tensor:
-        terms = cast("Sequence[Term]", self.terms)
-        total = x.new_zeros(x.shape[0], len(self.rows), dtype=torch.float64)
-        if self.rows.numel() == 0:
-            return torch.cat([total, *(t.kernel(t.view(x), t.landmarks) @ t.projection for t in terms)], 1)
-        for term, weight in zip(terms, self._weights, strict=True):
-            total = total + weight * term.kernel(term.view(x), term.view(self.rows))
-        return total
+        parts = [each(x) for each in self.candidates]
+        if not self.rows.numel():
+            parts += [t.kernel(t.view(x), t.landmarks) @ t.projection for t in self.terms]
+        elif self._weights:
+            grams = (t.kernel(t.view(x), t.view(self.rows)) for t in self.terms)
+            parts.append(
+                sum(w * gram for w, gram in zip(self._weights, grams, strict=True)) @ self.coefficients
+            )
+        return sum(parts, self.intercept.expand(x.shape[0], -1))
 
 
 # What the fit says of the columns and the outputs.

@@ -156,7 +156,12 @@ class MatrixKernelModel(Model):
             raise KernwerkError("at needs a fit to curves. Train with solver.output_coordinates=[...].")
         return interpolation(self.curve_coordinates.cpu(), self.curve_bandwidth, self.curve_factor.cpu(), at)
 
+    @torch.no_grad()
     def for_export(self) -> nn.Module:
+        if self.mixing.numel():  # The factors of gradient steps multiply to plain coefficients.
+            coefficients = self.feature_scales[:, None] * self._loadings()
+            self.expansion.coefficients.data, self.mixing.data = coefficients, self.mixing.new_empty(0)
+            self.expansion.intercept.sub_(self.feature_means @ coefficients)
         self.add_module("expansion", TraceableExpansion(self.expansion))
         return self
 
