@@ -73,15 +73,18 @@ class BatchDataset(Dataset[Any]):
     augmented: Any
     collate_fn: Callable[[list[Any]], Any] = default_collate
     worker_init_fn: Callable[[int], None] | None = None
+    #: Otherwise a batch has one seed, which is enough where no other pass cuts the items into other batches.
+    seeds_items: bool = True
 
     def __getitem__(self, request: BatchRequest) -> Any:
         dataset = self.dataset if request.epoch is None else self.augmented
         name, items = type(dataset).__name__, []
         try:
-            with seeded(0):
+            with seeded(int(request.seeds[0]) if len(request) else 0):
                 for index, seed in zip(request.indices, request.seeds, strict=True):
                     doing = f"Reading item {index} of {name}"
-                    reseed(int(seed))
+                    if self.seeds_items:
+                        reseed(int(seed))
                     items.append(dataset[int(index)])
                 doing = f"Making a batch of the items of {name}"
                 return self._collate(items)

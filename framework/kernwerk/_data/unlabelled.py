@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from kernwerk._data.batches import BatchLayout
 from kernwerk._data.dataset import open_to_predict
 from kernwerk._data.lazy import LazySplit
 from kernwerk._data.reading import Transfer, batch_sampler_of
-from kernwerk._interfaces.data import Key, Split, as_one_tensor
+from kernwerk._interfaces.data import Key, Split, as_one_tensor, concatenate
+from kernwerk._interfaces.model import rows_in_a_chunk
 
 # Among so many items of varying length, a collate_fn that sorts them has something to sort.
 _PROBED_ITEMS = 16
@@ -60,7 +62,7 @@ class Unlabelled:
         with open_to_predict(self.source, self.seed) as (source, transfer):
             indices, batches = _read_in_order(source, transfer, layout if self.columns is None else noting)
             noting.noted.clear()  # Of the items that were probed.
-            for batch in batches:
+            for batch in _joined(batches):
                 results.append(function(batch.inputs).cpu())
                 if self.progress:
                     self.progress(done := done + len(batch), len(indices), "predicting")
@@ -93,8 +95,7 @@ def _read_in_order(
         batch = [tensor[rows].detach().cpu() for tensor in items.tensors]
         return np.arange(len(items))[rows], map(layout.split, [batch])
     if loader is None:
-        split = LazySplit(items, _layout=layout)
-        return split._indices, split.batches()
+        return _read(LazySplit(items, _layout=layout))
 
     def with_size(size: int) -> LazySplit:
         kept = "num_workers", "collate_fn", "worker_init_fn", "prefetch_factor", "timeout"
@@ -106,7 +107,24 @@ def _read_in_order(
     split = with_size(_batch_size(loader))
     if not is_plain and split._eval_batch_size > 1 and _reorders(split):
         split = with_size(1)
+    return _read(split)
+
+
+def _read(split: LazySplit) -> tuple[np.ndarray, Iterator[Split]]:
+    """Seeding each item would take longer than reading a small one."""
+    split._spec = replace(split._spec, items=replace(split._spec.items, seeds_items=False))
     return split._indices, split.batches()
+
+
+def _joined(batches: Iterator[Split]) -> Iterator[Split]:
+    """Neighbours of one shape as one batch, since a small model's call costs more than its rows do."""
+    # Copies, or each batch would keep a file of shared memory open.
+    copies = (batch._map_tensors(Tensor.clone) for batch in batches)
+    for _, alike in groupby(copies, lambda batch: (batch.input_shape, batch._parts)):
+        for first in alike:
+            rows = rows_in_a_chunk(first.inputs) // 4  # A loader's small batches may be all that memory holds.
+            more = [*islice(alike, max(rows // len(first) - 1, 0))]
+            yield concatenate([first, *more]) if more else first
 
 
 def _chosen_items(loader: DataLoader[Any] | None) -> np.ndarray | None:
