@@ -212,8 +212,8 @@ class DataAdapter(Dataset):
                 splits = _read_labels(given, layout := replace(layout, varies=True), seed, ranks)
             if module and module.has_batch_hooks:
                 warn(
-                    "The data module's batch hooks are not stored with the model. Give predict the inputs as "
-                    "those hooks leave them, or move what they do to all batches into the model."
+                    "The data module's batch hooks are not stored with the model. Give predict the data "
+                    "module or the inputs as those hooks leave them, or move what they do into the model."
                 )
             yield _assemble(type(source).__name__, match_classes(splits, ranks), layout)
         finally:

@@ -122,8 +122,10 @@ def _joined(batches: Iterator[Split]) -> Iterator[Split]:
     copies = (batch._map_tensors(Tensor.clone) for batch in batches)
     for _, alike in groupby(copies, lambda batch: (batch.input_shape, batch._parts)):
         for first in alike:
-            rows = rows_in_a_chunk(first.inputs) // 4  # A loader's small batches may be all that memory holds.
-            more = [*islice(alike, max(rows // len(first) - 1, 0))]
+            rows = (
+                rows_in_a_chunk(first.inputs) // 4
+            )  # A loader's small batches may be all that memory holds.
+            more = [*islice(alike, max(rows // len(first) - 1, 0))]  # noqa: B031
             yield concatenate([first, *more]) if more else first
 
 

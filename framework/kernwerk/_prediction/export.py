@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -62,46 +62,37 @@ class Export(Task):
         require_no_model(run)
         predictor, file = load(self._run, trust=self._trust), run.folder / f"model.{self._format}"
         output = "probabilities" if predictor.shape.has_probabilities else "predictions"
-        module = predictor.to_module(probabilities=output == "probabilities")
-        try:
+        module = predictor.to_module(probabilities=predictor.shape.has_probabilities)
+        with atomic_write(file) as partial, _refusing(self._run):  # A wrong file never gets its name.
             rows = _MadeUpRows(predictor)
             example = rows.make(_TRACED_ROWS)
-            rows.expected(example)
+            rows.expected(example)  # A model that fails on these would be blamed on the trace.
             program = trace(module, example, any_size=bool(predictor.shape.parts))
             shapes = _shapes_of(program, example)
-            with atomic_write(file) as partial:  # A file that fails its check never gets its name.
-                self._write(program, partial, shapes, output)
-                difference = _check(self._read, partial, rows, shapes)
-        except KernwerkError as error:
-            if isinstance(error, OSError):
-                raise
-            raise KernwerkError(f"The model in {self._run} cannot be exported. {error}") from error
-
+            self._write(program, partial, shapes, output)
+            difference = _check(self._read, partial, rows, shapes)
         if predictor.shape.parts:
             _warn_of_fixed_lengths(rows, shapes)
-        dtypes = {name: _name_of(each.dtype) for name, each in example.items()}
-        lines = [["input", name, dtypes[name], shape] for name, shape in shapes.items()]
-        result = _name_of(next(reversed(program.graph.nodes)).args[0][0].meta["val"].dtype)
-        lines.append(["output", output, result, ["rows", predictor.shape.n_outputs]])
-        write_text(
-            run.folder / SIGNATURE,
-            json.dumps(_signature(predictor, lines), indent=2, ensure_ascii=False) + "\n",
-        )
-        holds_rows = _holds_rows(predictor)
-        checker = "onnxruntime" if self._format == "onnx" else "torch"
-        notes = [
-            *_describe(predictor),
-            f"On made-up rows, {checker} gives what predict does, to within {difference:.1g}"
-            + ("." if output == "probabilities" else " of the targets' standard deviation."),
-            *["The file holds training rows, as the model's centres."] * holds_rows,
-            f"Model: {file}",
+
+        inputs = [_entry(name, example[name], shape) for name, shape in shapes.items()]
+        result = _entry(output, module(*example.values()), ["rows", predictor.shape.n_outputs])
+        signature = json.dumps(_signature(predictor, inputs, result), indent=2, ensure_ascii=False)
+        write_text(run.folder / SIGNATURE, f"{signature}\n")
+        lines = [
+            [each["name"], each["dtype"], " × ".join(map(str, each["shape"]))] for each in (*inputs, result)
         ]
-        printed = [[*line[:3], f"({', '.join(map(str, line[3]))})"] for line in lines]
+        holds_rows = _holds_rows(predictor)
         return Result(
             f"Export of {self._run}",
             {"export/bytes": file.stat().st_size, "export/difference": difference},
-            Table(file.name, ["", "name", "dtype", "shape"], printed),
-            notes=notes,
+            Table("The inputs, and last the output", ["name", "dtype", "shape"], lines),
+            notes=[
+                *_describe(predictor),
+                f"On made-up rows, the file differs from predict by at most {difference:.1g}"
+                + ("." if predictor.shape.has_probabilities else " standard deviations of a target."),
+                *["The file holds training rows, so share it only where you would share those."] * holds_rows,
+                f"Model: {file}",
+            ],
             row_files=[file.name] * holds_rows,
         )
 
@@ -129,6 +120,14 @@ class Export(Task):
             return module(*positional, **named)
 
         return call
+
+
+@contextmanager
+def _refusing(run: Path) -> Iterator[None]:
+    try:
+        yield
+    except KernwerkError as error:
+        raise KernwerkError(f"The model in {run} cannot be exported. {error}") from error
 
 
 class _MadeUpRows:
@@ -257,7 +256,7 @@ def _check(
     if max(differences) > _TOLERANCE:
         raise KernwerkError(
             f"On made-up rows the written file differs from predict by {max(differences):.2g}, so it was "
-            "deleted. The model may draw random numbers, or depend on something that a trace does not see."
+            "not kept. The model may draw random numbers, or depend on something that a trace does not see."
         )
     return max(differences)
 
@@ -298,16 +297,19 @@ def _holds_rows(predictor: Predictor | None) -> bool:
     )
 
 
-def _signature(predictor: Predictor, lines: list[list[Any]]) -> dict[str, Any]:
+def _entry(name: str, tensor: Tensor, shape: Sequence[int | str]) -> dict[str, Any]:
+    return {"name": name, "dtype": str(tensor.dtype).removeprefix("torch."), "shape": shape}
+
+
+def _signature(predictor: Predictor, inputs: list[dict[str, Any]], output: dict[str, Any]) -> dict[str, Any]:
     """What a program needs to know to feed the file and to read its output."""
-    *inputs, output = ({"name": name, "dtype": dtype, "shape": shape} for _, name, dtype, shape in lines)
-    known = {
+    preparation = {
         "columns": predictor.shape.columns,
         "encoding": predictor.encoding and encoding_to_dict(predictor.encoding)["features"],
         "images": predictor.images and asdict(predictor.images),
     }
-    inputs[0] |= {key: value for key, value in known.items() if value}
-    return {"inputs": inputs, "output": output | {"columns": predictor.shape.outputs}}
+    first = inputs[0] | {key: value for key, value in preparation.items() if value}
+    return {"inputs": [first, *inputs[1:]], "output": output | {"columns": predictor.shape.outputs}}
 
 
 def _describe(predictor: Predictor) -> Iterator[str]:
@@ -333,7 +335,3 @@ def _describe(predictor: Predictor) -> Iterator[str]:
             "rows of a known group only by their inputs, and may differ from predict on those."
         )
     yield f"The output's columns: {list_some(shape.outputs, _MAX_LISTED)}. {SIGNATURE} has the details."
-
-
-def _name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -19,38 +19,22 @@ from kernwerk._prediction.tracing import first_line, quietly, recurrent_at_any_l
 
 _FLOAT, _DOUBLE, _INT64 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT64
 # onnxruntime has these in float32 only.
-_FLOAT32_OPERATORS = frozenset(
-    [
-        "Acos",
-        "Acosh",
-        "Asin",
-        "Asinh",
-        "Atan",
-        "Atanh",
-        "AveragePool",
+_FLOAT32_OPERATORS = {
+    *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Erf", "Sinh", "Tan"),
+    *(
         "Celu",
-        "Conv",
-        "ConvTranspose",
-        "Cosh",
         "Elu",
-        "Erf",
         "Gelu",
-        "GlobalAveragePool",
-        "GlobalMaxPool",
         "HardSigmoid",
         "HardSwish",
-        "InstanceNormalization",
         "LeakyRelu",
-        "Mish",
         "PRelu",
-        "Resize",
         "Selu",
-        "Sinh",
         "Softplus",
         "Softsign",
-        "Tan",
-    ]
-)
+    ),
+    *("AveragePool", "Conv", "ConvTranspose", "InstanceNormalization", "Resize"),
+}
 # The limit of a protocol buffer.
 _MAX_BYTES = 2**31
 _SUBGRAPHS = itertools.count()
@@ -81,7 +65,7 @@ def write_onnx(
         value.shape = ir.Shape(shape)
     for node in [*graph.all_nodes()]:
         node.metadata_props.clear()  # Tracebacks, with the paths of this machine.
-        if node.op_type in _FLOAT32_OPERATORS and node.inputs[0].dtype == _DOUBLE:
+        if node.op_type in _FLOAT32_OPERATORS and getattr(node.inputs[0], "dtype", None) == _DOUBLE:
             _compute_in_float32(node)
     path.write_bytes(converted.model_proto.SerializeToString())
 
@@ -110,9 +94,11 @@ def _compute_in_float32(node: Any) -> None:
             node.replace_input_with(place, narrowed.outputs[0])
     result = node.outputs[0]
     node.append(widened := ir.node("Cast", [None], {"to": _DOUBLE}))
-    result.replace_all_uses_with(widened.outputs[0])
+    wide = widened.outputs[0]
+    result.replace_all_uses_with(wide, replace_graph_outputs=True)
     widened.replace_input_with(0, result)
-    result.dtype = _FLOAT
+    wide.name, result.name = result.name, wide.name  # The graph's output may be this one.
+    wide.type, wide.shape, result.type = ir.TensorType(_DOUBLE), result.shape, ir.TensorType(_FLOAT)
 
 
 # The operators that torch's exporter lacks. They take and return ONNX values.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import accumulate, compress
 from typing import Any, Literal, NamedTuple, cast
 
@@ -263,8 +264,9 @@ class CodedKernel:
 
 
 class TraceableExpansion(nn.Module):
-    """An `Expansion` that takes all rows at once, and whose control flow depends on no tensor. It takes
-    over the expansion's terms.
+    """An `Expansion` that takes all rows at once, and whose control flow depends on no tensor.
+
+    It takes over the expansion's terms, and changes them.
     """
 
     rows: Tensor
@@ -289,10 +291,9 @@ class TraceableExpansion(nn.Module):
         if not self.rows.numel():
             parts += [t.kernel(t.view(x), t.landmarks) @ t.projection for t in self.terms]
         elif self._weights:
-            grams = (t.kernel(t.view(x), t.view(self.rows)) for t in self.terms)
-            parts.append(
-                sum(w * gram for w, gram in zip(self._weights, grams, strict=True)) @ self.coefficients
-            )
+            pairs = zip(self._weights, self.terms, strict=True)
+            gram = reduce(torch.add, (w * t.kernel(t.view(x), t.view(self.rows)) for w, t in pairs))
+            parts.append(gram @ self.coefficients)
         return sum(parts, self.intercept.expand(x.shape[0], -1))
 
 

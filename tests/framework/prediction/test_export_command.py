@@ -16,10 +16,7 @@ from kernwerk import Data, Kernel, Predictor, Shape, Split, fit
 from kernwerk_plugins.datasets import ImageFolder, Table
 from reference.texts import WORDS, Texts, pad, texts
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore::kernwerk.KernwerkWarning"),
-    pytest.mark.skipif(torch.__version__ < "2.10", reason="this torch cannot export a kernel"),
-]
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.10", reason="this torch cannot export a kernel")
 
 BRIEF = {"max_steps": 4}
 BOTH = pytest.mark.parametrize("form", ["pt2", "onnx"])
@@ -182,6 +179,24 @@ def test_what_cannot_be_exported_is_refused_and_leaves_no_file(export, fault):
     assert FAULTS[fault][2] in finished.error
     assert finished.err.count("\n") == 1
     assert not [*finished.folder.glob("*model*")]
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.LSTM(3, 2, batch_first=True)
+
+    def forward(self, series, lengths):
+        return self.layer(series)[0].sum(1) / lengths[:, None]
+
+
+def test_an_lstm_takes_any_length_and_keeps_its_width(export):
+    data = TensorDataset(torch.randn(40, 3, 3), torch.full((40,), 3), torch.arange(40) % 2)
+    predictor = fit(data, {"_target_": f"{__name__}.Recurrent"}, "cross_entropy", trainer=BRIEF)
+    function, signature = opened(export(predictor, "onnx"))
+    assert [each["shape"] for each in signature["inputs"]] == [["rows", "length", 3], ["rows"]]
+    batch = {"series": torch.randn(2, 11, 3), "lengths": torch.tensor([11, 4])}
+    np.testing.assert_allclose(function(**batch), predictor.probabilities(batch), atol=1e-5)
 
 
 class Looping(nn.Embedding):
