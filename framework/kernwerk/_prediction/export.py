@@ -304,12 +304,12 @@ def _entry(name: str, tensor: Tensor, shape: Sequence[int | str]) -> dict[str, A
 def _signature(predictor: Predictor, inputs: list[dict[str, Any]], output: dict[str, Any]) -> dict[str, Any]:
     """What a program needs to know to feed the file and to read its output."""
     preparation = {
-        "columns": predictor.shape.columns,
+        "column_names": predictor.shape.columns,
         "encoding": predictor.encoding and encoding_to_dict(predictor.encoding)["features"],
         "images": predictor.images and asdict(predictor.images),
     }
     first = inputs[0] | {key: value for key, value in preparation.items() if value}
-    return {"inputs": [first, *inputs[1:]], "output": output | {"columns": predictor.shape.outputs}}
+    return {"inputs": [first, *inputs[1:]], "output": output | {"column_names": predictor.shape.outputs}}
 
 
 def _describe(predictor: Predictor) -> Iterator[str]:

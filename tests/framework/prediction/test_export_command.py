@@ -64,8 +64,8 @@ def test_the_default_matrix_kernel_runs_in_onnxruntime(export, table):
     function, signature = opened(finished := export(predictor, "onnx"))
     assert_alike(function, predictor.encoding.apply(table[1]), predictor.scores(table[1]))
     (inputs,) = signature["inputs"]
-    assert (inputs["dtype"], inputs["columns"]) == ("float64", ["a", "b", "kind=down", "kind=up"])
-    assert signature["output"]["columns"] == ["y"]
+    assert (inputs["dtype"], inputs["column_names"]) == ("float64", ["a", "b", "kind=down", "kind=up"])
+    assert signature["output"]["column_names"] == ["y"]
     assert "a, b, kind=down, kind=up" in finished.out
     assert "holds training rows" in finished.out
 
@@ -151,7 +151,7 @@ def test_an_image_is_prepared_as_the_signature_says(export, tmp_path):
     pixels = (np.asarray(Image.open(file := "images/a/0.png"))[1:-1, 1:-1] / 255 - how["mean"]) / how["std"]
     found = function(inputs=torch.from_numpy(pixels).permute(2, 0, 1)[None])
     np.testing.assert_allclose(found, predictor.probabilities([file]), atol=1e-5)
-    assert (signature["output"]["name"], signature["output"]["columns"]) == ("probabilities", ["a", "b"])
+    assert (signature["output"]["name"], signature["output"]["column_names"]) == ("probabilities", ["a", "b"])
 
 
 class Faulty(nn.Linear):
