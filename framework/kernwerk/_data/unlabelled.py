@@ -122,9 +122,8 @@ def _joined(batches: Iterator[Split]) -> Iterator[Split]:
     copies = (batch._map_tensors(Tensor.clone) for batch in batches)
     for _, alike in groupby(copies, lambda batch: (batch.input_shape, batch._parts)):
         for first in alike:
-            rows = (
-                rows_in_a_chunk(first.inputs) // 4
-            )  # A loader's small batches may be all that memory holds.
+            # No whole chunk, since a loader's small batches may be all that memory holds.
+            rows = rows_in_a_chunk(first.inputs) // 4
             more = [*islice(alike, max(rows // len(first) - 1, 0))]  # noqa: B031
             yield concatenate([first, *more]) if more else first
 
@@ -146,9 +145,8 @@ def _reorders(split: LazySplit) -> bool:
     """Whether a collate_fn or a hook changes the order of a batch's rows, as by sorting them by length."""
     probed = split._indices[:: -(-len(split) // _PROBED_ITEMS)]
     plain, rolled = (as_one_tensor(split._read_one(each).inputs) for each in (probed, np.roll(probed, 1)))
-    return not torch.equal(plain.roll(1, 0), rolled) and torch.equal(
-        plain.unique(dim=0), rolled.unique(dim=0)
-    )
+    has_moved = not torch.equal(plain.roll(1, 0), rolled)  # Or the collate_fn is random.
+    return has_moved and torch.equal(plain.unique(dim=0), rolled.unique(dim=0))
 
 
 def _single_values(batch: Any, rows: int, name: str = "") -> Iterator[tuple[str, list[Any]]]:

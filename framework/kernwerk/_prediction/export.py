@@ -28,8 +28,9 @@ from kernwerk.utils import list_some, validate_settings, warn
 SIGNATURE = "signature.json"
 # The example's rows, and those of the checks: to either side of it, and of the 25 at which cdist changes.
 _TRACED_ROWS, _CHECKED_ROWS = 3, (1, 32)
-# Of a probability, or of a target's standard deviation. Deep networks in float32 differ by a hundredth of it.
+# Of a probability, or of a target's standard deviation. This leaves room for deep networks in float32.
 _TOLERANCE = 1e-3
+_LEAST_PROBABILITY = 1e-12
 # One made-up row in a thousand passes for a known subject's.
 _CANDIDATE_ROWS = 8192
 _MAX_LISTED = 12
@@ -103,7 +104,7 @@ class Export(Task):
             write_onnx(program, path, shapes, output)
             return
         for node in program.graph.nodes:
-            node.meta.pop("stack_trace", None)  # It has the paths of this machine.
+            node.meta.pop("stack_trace", None)  # It has local paths.
         with quietly(), path.open("wb") as file:
             torch.export.save(program, file)
 
@@ -158,19 +159,11 @@ class _MadeUpRows:
         }
 
     def expected(self, batch: _Batch) -> Tensor:
-        predictor = self._predictor
-        rows = (
-            Inputs({self._keys[name]: each for name, each in batch.items()})
-            if self._keys
-            else batch["inputs"]
-        )
+        predictor, parts = self._predictor, {key: batch[name] for name, key in self._keys.items()}
+        predict = predictor.probabilities if predictor.shape.has_probabilities else predictor.scores
         try:
             with quietly():  # `to_module` has given the warnings.
-                found = (
-                    predictor.probabilities(rows)
-                    if predictor.shape.has_probabilities
-                    else predictor.scores(rows)
-                )
+                found = predict(Inputs(parts) if parts else batch["inputs"])
         except Exception as error:
             raise KernwerkError(
                 f"It fails on made-up rows with {first_line(error)}. Export load(run).to_module() with rows "
@@ -182,9 +175,13 @@ class _MadeUpRows:
         """The largest, in probabilities or in the targets' standard deviations."""
         if found.shape != expected.shape:
             return torch.inf
-        gaps = (found - expected).abs() - torch.finfo(found.dtype).eps * expected.abs()
-        if not self._predictor.shape.has_probabilities:
-            gaps /= self._pipeline.target_scaler.scale
+        gaps = (found - expected).abs()
+        if self._predictor.shape.has_probabilities:
+            # The model may be sure of all these rows, so small probabilities must agree too: within 10%.
+            ratios = (found + _LEAST_PROBABILITY) / (expected + _LEAST_PROBABILITY)
+            gaps = gaps.maximum(ratios.log().abs() * 10 * _TOLERANCE)
+        else:  # Under a large mean, the output's own rounding may exceed the tolerance.
+            gaps = (gaps - torch.finfo(found.dtype).eps * expected.abs()) / self._pipeline.target_scaler.scale
         return gaps.nan_to_num(torch.inf).clamp_min(0).max().item()
 
     def _like_training(self, count: int) -> Tensor:
@@ -289,12 +286,9 @@ def _warn_of_fixed_lengths(rows: _MadeUpRows, shapes: _Shapes) -> None:
             )
 
 
-def _holds_rows(predictor: Predictor | None) -> bool:
-    if predictor is None:
-        return False
-    return any(getattr(part, "holds_rows", False) for part in predictor.model.modules()) or _holds_rows(
-        predictor.known
-    )
+def _holds_rows(predictor: Predictor) -> bool:
+    own = any(getattr(part, "holds_rows", False) for part in predictor.model.modules())
+    return own or (predictor.known is not None and _holds_rows(predictor.known))
 
 
 def _entry(name: str, tensor: Tensor, shape: Sequence[int | str]) -> dict[str, Any]:

@@ -21,19 +21,8 @@ _FLOAT, _DOUBLE, _INT64 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT
 # onnxruntime has these in float32 only.
 _FLOAT32_OPERATORS = {
     *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Erf", "Sinh", "Tan"),
-    *(
-        "Celu",
-        "Elu",
-        "Gelu",
-        "HardSigmoid",
-        "HardSwish",
-        "LeakyRelu",
-        "PRelu",
-        "Selu",
-        "Softplus",
-        "Softsign",
-    ),
-    *("AveragePool", "Conv", "ConvTranspose", "InstanceNormalization", "Resize"),
+    *("Celu", "Elu", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "PRelu", "Selu", "Softplus"),
+    *("Softsign", "AveragePool", "Conv", "ConvTranspose", "InstanceNormalization", "Resize"),
 }
 # The limit of a protocol buffer.
 _MAX_BYTES = 2**31
@@ -63,8 +52,9 @@ def write_onnx(
     graph = converted.model.graph
     for value, shape in zip(graph.inputs, inputs.values(), strict=True):
         value.shape = ir.Shape(shape)
+    graph.outputs[0].shape = ir.Shape(["rows", *(graph.outputs[0].shape or ())[1:]])
     for node in [*graph.all_nodes()]:
-        node.metadata_props.clear()  # Tracebacks, with the paths of this machine.
+        node.metadata_props.clear()  # Tracebacks, with local paths.
         if node.op_type in _FLOAT32_OPERATORS and getattr(node.inputs[0], "dtype", None) == _DOUBLE:
             _compute_in_float32(node)
     path.write_bytes(converted.model_proto.SerializeToString())
@@ -82,9 +72,9 @@ def _explain(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
     missing = re.search(r"No ONNX function found for .*?op='([\w.]+)'", str(error))
-    return (
-        f"ONNX has no operator for {missing[1]}" if missing else f"torch.onnx fails with {first_line(error)}"
-    )
+    if missing:
+        return f"ONNX has no operator for {missing[1]}"
+    return f"torch.onnx fails with {first_line(error)}"
 
 
 def _compute_in_float32(node: Any) -> None:

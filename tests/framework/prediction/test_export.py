@@ -7,13 +7,22 @@ import pytest
 import torch
 from torch import nn
 
-from kernwerk import Data, KernwerkError, KernwerkWarning, Predictor, Shape, Split, fit
+from kernwerk import Data, Kernel, KernwerkError, KernwerkWarning, Predictor, Shape, Split, fit
 
 pytestmark = pytest.mark.filterwarnings("ignore:Block descent did not converge")
 
 SHORT = {"max_steps": 4}
 KERNELS = ["laplacian", "polynomial", {"_name_": "product", "kernels": ["rbf", "linear"]}]
 DESCENT = {"_name_": "block_descent", "lam": 0.01}
+
+
+class Cauchy(Kernel):
+    """As plugins write one. By default, `cdist` chooses its method by the number of rows."""
+
+    def forward(self, x, z):
+        return 1 / (1 + torch.cdist(x, z).square())
+
+
 CASES = {
     "linear": ("linear", "hsic", "gradient"),
     "mlp": ({"_name_": "mlp", "width": 8}, "hsic", "gradient"),
@@ -21,6 +30,7 @@ CASES = {
     "matrix_kernel": ({"_name_": "matrix_kernel", "by": "input"}, "mse", DESCENT),
     "matrix_kernel average": ("matrix_kernel", "mse", "block_descent"),
     "other kernels": ({"_name_": "matrix_kernel", "kernels": KERNELS}, "mse", DESCENT),
+    "plugin's kernel": ({"_name_": "matrix_kernel", "kernels": [Cauchy()], "by": "input"}, "mse", DESCENT),
     "low rank": ({"_name_": "matrix_kernel", "by": "input", "rank": 12}, "mse", DESCENT),
     "kernel by gradient": ({"_name_": "matrix_kernel", "by": "input", "rank": 12}, "hsic", "gradient"),
     "own": (lambda: nn.Sequential(nn.LazyLinear(4), nn.BatchNorm1d(4), nn.Linear(4, 2)), "hsic", "gradient"),

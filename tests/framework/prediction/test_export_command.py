@@ -43,6 +43,7 @@ def opened(finished):
         assert [each.shape for each in session.get_inputs()] == [
             each["shape"] for each in signature["inputs"]
         ]
+        assert session.get_outputs()[0].shape == signature["output"]["shape"]
         wanted = [signature["output"]["name"]]
         return lambda **named: session.run(wanted, {k: v.numpy() for k, v in named.items()})[0], signature
     module = torch.export.load(file).module()
@@ -179,6 +180,19 @@ def test_what_cannot_be_exported_is_refused_and_leaves_no_file(export, fault):
     assert FAULTS[fault][2] in finished.error
     assert finished.err.count("\n") == 1
     assert not [*finished.folder.glob("*model*")]
+
+
+class Leaning(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + torch.tensor([0, torch.compiler.is_exporting()])
+
+
+def test_a_wrong_file_is_noticed_where_the_model_is_sure_of_every_row(kernwerk):
+    model = {"_target_": f"{__name__}.Leaning", "in_features": 3, "out_features": 2}
+    fit(TensorDataset(X, torch.arange(40) % 2), model, "cross_entropy", trainer=BRIEF).save("m.ckpt")
+    sure = {"slopes": torch.tensor([1.0, 0]), "shift": torch.tensor([0, 18.0]), "trusted": True}
+    Predictor(torch.load("m.ckpt") | {"calibration": sure}, trust=True).save("sure")
+    assert "differs from predict" in kernwerk("export run=sure trust=true").error
 
 
 class Recurrent(nn.Module):
