@@ -10,7 +10,7 @@ from functools import cache
 from importlib import import_module
 from importlib.metadata import distribution
 from inspect import getmembers, isfunction
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 
@@ -46,7 +46,7 @@ def namesake(cls: type[T], package: Package) -> type[T]:
 @cache
 def either(cls: type[T]) -> tuple[type[T], ...]:
     """Each installed package's version of a class, for `isinstance`."""
-    return tuple(dict.fromkeys(namesake(cls, package) for package in PACKAGES))
+    return tuple(dict.fromkeys(namesake(cast(Any, cls), package) for package in PACKAGES))
 
 
 def package_of(module: LightningModule) -> Package:
@@ -81,7 +81,8 @@ def _built_on(package: Package, cls: type) -> type:
 
     class Reordering(type(cls)):  # type: ignore[misc]
         def mro(self) -> list[type]:
-            return [*dict.fromkeys([self, *order, *cls.__mro__])]
+            bases: list[Any] = [self, *order, *cls.__mro__]
+            return list(dict.fromkeys(bases))
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return object.__new__, (cls,), self.__getstate__()  # pickle finds only the given class by its name.
