@@ -21,6 +21,7 @@ from kernwerk._interfaces.data import (
     SINGLE_PROCESS,
     Epoch,
     Split,
+    as_one_tensor,
     bytes_of,
     concatenate,
     hold_out_indices,
@@ -36,6 +37,8 @@ _SAMPLES_PER_CLASS, _MAX_SUBSAMPLE_BYTES = 8, 256 * 2**20
 _BATCH_BYTES, _MAX_BATCH_SIZE = 8 * 2**20, 256
 # A few inputs stand for all in checks, since reading all would cost an epoch.
 _PROBED_SAMPLES = 8
+# Among so many items of varying length, a collate_fn that sorts them has something to sort.
+_SORTED_SAMPLES = 16
 # Loaded samples exist twice while they are standardised, and a solver needs memory too.
 _LOADED_COPIES = 4
 _WORKER_OPTIONS = ("prefetch_factor", "timeout", "multiprocessing_context")
@@ -112,6 +115,7 @@ class LazySplit:
             max(t[0].numel(), 1) * max(t.element_size(), 4) for t in tensors_of(first.inputs)
         )
         self._label_layout = _label_layout(first)
+        self._is_reordered = not self._spec.is_itemwise and self._eval_batch_size > 1 and self._reorders()
         #: The targets and groups, beside inputs without columns. None until they are needed.
         self._labels: Split | None = None
         if groups is not None:
@@ -263,8 +267,20 @@ class LazySplit:
     def _identity(self) -> list[bytes | memoryview]:
         return [self.fingerprint().encode()]
 
+    def _reorders(self) -> bool:
+        """Whether a collate_fn or a hook reorders a batch, as by sorting its rows by length."""
+        probed = self._indices[:: -(-len(self) // _SORTED_SAMPLES)]
+        try:
+            plain, rolled = (
+                as_one_tensor(self._read_one(each).inputs) for each in (probed, np.roll(probed, 1))
+            )
+        except KernwerkError:  # The first pass meets such a fault too, and names the first item that has it.
+            return False
+        has_moved = not torch.equal(plain.roll(1, 0), rolled)  # Or the collate_fn is random.
+        return has_moved and torch.equal(plain.unique(dim=0), rolled.unique(dim=0))
+
     def _eval_spans(self) -> list[slice]:
-        size = self._eval_batch_size
+        size = 1 if self._is_reordered else self._eval_batch_size  # Each result must stay with its item.
         return [slice(start, start + size) for start in range(0, max(len(self), 1), size)]
 
     def _read(self, spans: list[slice], ranks: Ranks = SINGLE_PROCESS) -> Iterator[Split]:

@@ -15,11 +15,8 @@ from kernwerk._data.batches import BatchLayout
 from kernwerk._data.dataset import open_to_predict
 from kernwerk._data.lazy import LazySplit
 from kernwerk._data.reading import Transfer, batch_sampler_of
-from kernwerk._interfaces.data import Key, Split, as_one_tensor, concatenate
+from kernwerk._interfaces.data import Key, Split, concatenate
 from kernwerk._interfaces.model import rows_in_a_chunk
-
-# Among so many items of varying length, a collate_fn that sorts them has something to sort.
-_PROBED_ITEMS = 16
 
 
 @dataclass(frozen=True)
@@ -96,18 +93,12 @@ def _read_in_order(
         return np.arange(len(items))[rows], map(layout.split, [batch])
     if loader is None:
         return _read(LazySplit(items, _layout=layout))
-
-    def with_size(size: int) -> LazySplit:
-        kept = "num_workers", "collate_fn", "worker_init_fn", "prefetch_factor", "timeout"
-        options = {name: getattr(loader, name) for name in (*kept, "multiprocessing_context")}
-        sampler = None if indices is None else indices.tolist()
-        ordered = DataLoader(items, size, sampler=sampler, **options)
-        return LazySplit(ordered, _transfer=transfer, _layout=layout)
-
-    split = with_size(_batch_size(loader))
-    if not is_plain and split._eval_batch_size > 1 and _reorders(split):
-        split = with_size(1)
-    return _read(split)
+    kept = "num_workers", "collate_fn", "worker_init_fn", "prefetch_factor", "timeout"
+    options = {name: getattr(loader, name) for name in (*kept, "multiprocessing_context")}
+    ordered = DataLoader(
+        items, _batch_size(loader), sampler=None if indices is None else indices.tolist(), **options
+    )
+    return _read(LazySplit(ordered, _transfer=transfer, _layout=layout))
 
 
 def _read(split: LazySplit) -> tuple[np.ndarray, Iterator[Split]]:
@@ -139,14 +130,6 @@ def _chosen_items(loader: DataLoader[Any] | None) -> np.ndarray | None:
 
 def _batch_size(loader: DataLoader[Any]) -> int:
     return loader.batch_size or len(next(iter(batch_sampler_of(loader)), [0]))
-
-
-def _reorders(split: LazySplit) -> bool:
-    """Whether a collate_fn or a hook changes the order of a batch's rows, as by sorting them by length."""
-    probed = split._indices[:: -(-len(split) // _PROBED_ITEMS)]
-    plain, rolled = (as_one_tensor(split._read_one(each).inputs) for each in (probed, np.roll(probed, 1)))
-    has_moved = not torch.equal(plain.roll(1, 0), rolled)  # Or the collate_fn is random.
-    return has_moved and torch.equal(plain.unique(dim=0), rolled.unique(dim=0))
 
 
 def _single_values(batch: Any, rows: int, name: str = "") -> Iterator[tuple[str, list[Any]]]:

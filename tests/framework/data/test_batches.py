@@ -105,6 +105,24 @@ def test_padded_tokens_train_and_predict(kernwerk, undrawn, loss):
         predictor.predict({"ids": torch.ones(2, 3)})
 
 
+def sorting_loader():
+    items = [texts(96, 0)[place] for place in np.random.default_rng(0).permutation(96)]
+    return DataLoader(
+        items, 32, collate_fn=lambda items: pad(sorted(items, key=lambda item: -len(item["ids"])))
+    )
+
+
+def test_a_collate_fn_that_sorts_by_length_keeps_each_row_with_its_target(kernwerk, undrawn):
+    command = f"train data._target_={__name__}.sorting_loader model._target_=reference.texts.Net"
+    run = kernwerk(command, "loss=cross_entropy solver.validation_fraction=0.25 trainer.max_epochs=8")
+    right = load(run.folder, trust=True).predict(pad(texts(96, 0))) == [
+        item["label"] for item in texts(96, 0)
+    ]
+    assert 72 * run.metrics["train/accuracy"] + 24 * run.metrics["validation/accuracy"] == pytest.approx(
+        right.sum()
+    )
+
+
 def test_a_run_on_tokens_resumes_exactly(kernwerk, undrawn):
     command = f"{TEXTS} data.inputs=[ids,mask] data.target=label solver.schedule=constant loss=hsic"
     whole = kernwerk(command, "trainer.max_epochs=4")
