@@ -39,7 +39,7 @@ def test_it_keeps_its_fits_its_split_and_its_encoding_even_if_cut_short_again(ke
         pd.read_csv(file).query("method not in ['kernel', 'stack']")
         for file in ("cut/comparison.csv", "uninterrupted.csv")
     )
-    pd.testing.assert_frame_equal(found, expected, rtol=1e-6)
+    pd.testing.assert_frame_equal(found.drop(columns="seeds"), expected, rtol=1e-6)
     assert {"row", "kind=yew"} <= {*load("cut").encoding.names}
     assert "cv: format_3" in Path("cut/config.yaml").read_text()
 
