@@ -19,6 +19,7 @@ SECTIONS = [
     "linear_time",
     "independence",
     "independence_level",
+    "conditional_time",
     "conditional_independence",
     "matrix_kernel",
     "matrix_kernel_growth",

@@ -1,10 +1,10 @@
-"""`hsic_test(given=)` beside causal-learn's KCI: time, level and power.
+"""`hsic_test(given=)` beside causal-learn's KCI: level and power.
 
-The test's constants were chosen on other simulations. Its division of residuals by their fitted scale was
-added after a look at the first eight cases. The last three had no part in its design.
+The test's constants were chosen on other simulations. Two changes followed a look at the first eight cases:
+residuals are divided by their fitted scale, and many columns get more landmarks. The last three cases had no
+part in its design.
 """
 
-import time
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +15,6 @@ import pandas as pd
 from causallearn.utils.KCI.KCI import KCI_CInd
 from scipy.stats import norm, poisson
 
-from benchmarks.timing import median_seconds
 from kernwerk import KernwerkError, KernwerkWarning
 from kernwerk_plugins.hsic import hsic_test
 from pages import Page, table
@@ -109,7 +108,6 @@ LINKS: dict[str, Link] = {
 
 
 def run(page: Page, quick: bool) -> None:
-    page.put("conditional-time", _times(300 if quick else 4000))
     page.put("conditional-level", _level({100: 2} if quick else {100: 200, 500: 100, 4000: 20}))
     page.put("conditional-power", _power(*((60, 2) if quick else (200, 100))))
 
@@ -132,17 +130,6 @@ def kernwerk(x: np.ndarray, y: np.ndarray, z: Any) -> float:
 def kci(x: np.ndarray, y: np.ndarray, z: Any) -> float:
     z = pd.get_dummies(z, columns=["b", "c"]).to_numpy(float) if isinstance(z, pd.DataFrame) else z
     return KCI_CInd().compute_pvalue(1.0 * x[:, None], 1.0 * y[:, None], z)[0]
-
-
-def _times(n: int) -> str:
-    rows: list[list[str | float | None]] = []
-    for name in [*CASES][:2]:
-        sample = draw(name, n, 0)
-        own, start = median_seconds({"": partial(kernwerk, *sample)}, 0)[""], time.perf_counter()
-        kci(*sample)
-        peer = time.perf_counter() - start
-        rows.append([name, own, peer, f"{peer / own:.0f}×"])
-    return table(["Data", "Kernwerk, s", "KCI, s", "Ratio"], rows)
 
 
 def _level(runs: dict[int, int]) -> str:

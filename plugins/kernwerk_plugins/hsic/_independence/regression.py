@@ -75,7 +75,8 @@ class Basis:
     @classmethod
     def of(cls, rows: Tensor, amounts: int, sides: Sequence[Tensor]) -> Self:
         """The first `amounts` columns are numbers, and the others the 0/1 columns of categories."""
-        d, count = rows.shape[1], _landmarks_for(rows)
+        # From five numbers to eight the landmarks double, which costs power but keeps the level.
+        d, count = rows.shape[1], int(_landmarks_for(rows) * min(max(amounts - 2, 3), 6) / 3)
         identity, curves = torch.eye(d, dtype=rows.dtype), min(amounts, count // _MIN_CURVE)
         parts = [Part(torch.clone, (torch.arange(d) >= amounts).long())]
         parts += [kernel_part(rows, identity[:, [k]], count // max(curves, 2)) for k in range(curves)]
