@@ -6,6 +6,7 @@ The user may name them. Otherwise the parameters of the model's `forward` and a 
 import inspect
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -35,6 +36,8 @@ class Forward:
     required: int = 1
     #: Whether it is the user's own module, which gets its tensors as they are. A `Model` gets one of floats.
     is_own: bool = True
+    #: How many of the first parameters may be meant for tensors: they have no default, or None.
+    slots: int = 1
 
     @classmethod
     def of(cls, module: type | None) -> Self:
@@ -44,7 +47,9 @@ class Forward:
         named = [each for each in given if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
         if not named:
             return cls()
-        return cls(tuple(each.name for each in named), sum(each.default is each.empty for each in named))
+        slots = [*takewhile(lambda each: each.default is each.empty or each.default is None, named)]
+        required = sum(each.default is each.empty for each in named)
+        return cls(tuple(each.name for each in named), required, slots=len(slots))
 
     def name_of(self, key: Key) -> Key:
         """The keyword of the parameter at a position, where that is known."""
@@ -69,6 +74,8 @@ class BatchLayout:
     varies: bool = False
     #: Whether targets are wanted. To predict, a batch may lack them.
     labelled: bool = True
+    #: Whether an item may be taken for the group without being named.
+    infers_group: bool = True
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any] | None) -> Self:
@@ -78,7 +85,7 @@ class BatchLayout:
             check_choice("setting of a batch", name, BATCH_SETTINGS)
         values: Any = {name: each if name == "task" else tuple(as_list(each)) for name, each in given.items()}
         check_settings(cls, values)
-        layout = cls(**values)
+        layout = cls(**values, infers_group="group" not in (settings or {}))
         if len(layout.group) > 1 or (layout.group and layout.sensitive):
             raise KernwerkError("Name one item in data.group, or several attributes in data.sensitive.")
         for key in set(layout.inputs) & set(layout.target):
@@ -125,6 +132,25 @@ class BatchLayout:
         groups = _as_groups(*_select(items, group, "data.group").values()) if group else None
         return self.for_model(inputs), targets, groups
 
+    def describe(self, batch: Any) -> str:
+        """A sentence on what each item is taken for, if the batch has more than an input and a target."""
+        items = _items_of(batch) or {}
+        if len(items) < 3:
+            return ""
+        inputs, target, group = (self._of_dictionary if isinstance(batch, Mapping) else self._of_tuple)(items)
+        if isinstance(inputs, dict):
+            inputs = [*(inputs if self.inputs else self._choose(inputs)).values()]
+        taken = [id(each) for each in (inputs, *(inputs if isinstance(inputs, list) else ()))]
+        roles = {
+            "inputs": [key for key, value in items.items() if id(value) in taken],
+            "target": target,
+            "sensitive" if self.sensitive else "group": self.sensitive or group,
+        }
+        roles["left out"] = [key for key in items if not any(key in keys for keys in roles.values())]
+        listed = "; ".join(f"{role}: {_listing(keys)}" for role, keys in roles.items() if keys)
+        numbered = "" if isinstance(batch, Mapping) else ", numbered from 0,"
+        return f" A batch's items{numbered} are used as follows. {listed[0].upper()}{listed[1:]}."
+
     def for_model(self, inputs: Any) -> Any:
         """What the model takes of a tensor, of `Inputs`, or of a dictionary or tuple of inputs."""
         items = _items_of(inputs)
@@ -153,7 +179,8 @@ class BatchLayout:
             raise KernwerkError(
                 f"A batch has the keys {_listing(items)}, which do not tell the target. Set data.target."
             )
-        group = self.group or [key for key in _among(items, _GROUP_KEYS) if _is_column(items[key])][:1]
+        usual = [key for key in _among(items, _GROUP_KEYS) if _is_column(items[key]) and key not in target]
+        group = self.group or usual[: self.infers_group]
         if self.inputs:
             return _select(items, self.inputs, "data.inputs"), target, group
         # Labels must not reach a model that can take them, as those of Hugging Face can.
@@ -163,22 +190,15 @@ class BatchLayout:
         return {key: value for key, value in items.items() if key not in left_out}, target, group
 
     def _of_tuple(self, items: dict[Key, Any]) -> tuple[Any, Sequence[Key], Sequence[Key]]:
-        is_nested = _items_of(items[0]) is not None
-        count = 1 if is_nested or self.forward is None else max(self.forward.required, 1)
-        if not self.inputs and len(items) < count + self.labelled:
-            raise KernwerkError(
-                f"The model takes {count} inputs, but a batch has only {len(items)} parts. Return the inputs "
-                "in the order of forward's parameters, and then the target."
-            )
-        if is_nested and isinstance(self.inputs[0] if self.inputs else None, str):
-            inputs: Any = _select(_items_of(items[0]) or {}, self.inputs, "data.inputs")
-            places: Sequence[Key] = [0]
+        places = self._places_of_inputs(items)
+        if (
+            self.inputs
+            and isinstance(self.inputs[0], str)
+            and len(places) == 1
+            and _items_of(items[places[0]])
+        ):
+            inputs: Any = _select(_items_of(items[places[0]]) or {}, self.inputs, "data.inputs")
         else:
-            # A tuple to predict may hold the inputs alone, in their order.
-            is_bare = (
-                not self.labelled and len(items) == len(self.inputs) and not items.keys() >= {*self.inputs}
-            )
-            places = [*items] if is_bare else self.inputs or range(count)
             inputs = [*_select(items, places, "data.inputs").values()]
             inputs = inputs[0] if len(inputs) == 1 else inputs
         others = [key for key in items if key not in (*places, *self.target, *self.group, *self.sensitive)]
@@ -186,7 +206,37 @@ class BatchLayout:
         if self.labelled and not target:
             raise KernwerkError("No part of a batch is left for the target. Name it in data.target.")
         has_group = len(items) == 3 and others[-1:] == [2] != target and _is_column(items[2])
-        return inputs, target, self.group or [2] * has_group
+        return inputs, target, self.group or [2] * (has_group and self.infers_group)
+
+    def _places_of_inputs(self, items: dict[Key, Any]) -> Sequence[Key]:
+        forward = self.forward or ONE_TENSOR
+        count = len(self.inputs) or max(forward.required, 1)
+        is_bare = not self.labelled and len(items) == count  # A tuple to predict may hold the inputs alone.
+        free = [key for key in items if is_bare or key not in self.target]
+        free.sort(key=lambda key: not is_bare and key in (*self.group, *self.sensitive))
+        is_nested = bool(free) and _items_of(items[free[0]]) is not None
+        if self.inputs and not (is_nested and isinstance(self.inputs[0], str)):
+            return free if is_bare and not items.keys() >= {*self.inputs} else self.inputs
+        if is_nested:
+            return free[:1]
+        if len(free) < count + (self.labelled and not self.target):
+            raise KernwerkError(
+                f"The model takes {count} inputs, but a batch has only {len(items)} parts. Return the inputs "
+                "in the order of forward's parameters, and then the target."
+            )
+        if self.target:  # Optional parameters get what stands before it.
+            before = [
+                key
+                for key in takewhile(lambda key: key not in self.target, items)
+                if key not in (*self.group, *self.sensitive)
+            ]
+            count = max(count, min(len(before), forward.slots))
+        elif self.labelled and forward.slots > count < len(items) - len({*self.group, *self.sensitive}) - 1:
+            raise KernwerkError(
+                f"Part {count} of a batch, counting from 0, may be the target or forward's "
+                f"{forward.name_of(count)}. Give the target's position in data.target."
+            )
+        return sorted(free[:count])
 
     def _names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The keywords that the model takes, and those that it requires."""
@@ -274,7 +324,7 @@ def _as_groups(part: Any) -> Tensor:
     if not _is_column(groups) or not (groups.isfinite() if groups.is_floating_point() else groups >= 0).all():
         raise KernwerkError(
             "An item's group, which by default is its third part, must be one whole number from 0 up, or one "
-            "finite float."
+            "finite float. If it is no group, set data.group=null."
         )
     return groups.flatten() if groups.is_floating_point() else groups.flatten().long()
 

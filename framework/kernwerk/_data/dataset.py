@@ -189,6 +189,11 @@ class DataAdapter(Dataset):
         adapter._make = lambda: source
         return adapter
 
+    def infer_inputs(self, places: tuple[int, ...]) -> None:
+        """Take these positions of a batch as the inputs, unless the user has named any."""
+        if not self._layout.inputs and {*places}.isdisjoint(self._layout.target):
+            self._layout = replace(self._layout, inputs=places)
+
     @contextmanager
     def open(self, seed: int, ranks: Ranks, forward: Forward | None = None) -> Iterator[Data]:
         source = self.make_source(seed, ranks)
@@ -215,7 +220,13 @@ class DataAdapter(Dataset):
                     "The data module's batch hooks are not stored with the model. Give predict the data "
                     "module or the inputs as those hooks leave them, or move what they do into the model."
                 )
-            yield _assemble(type(source).__name__, match_classes(splits, ranks), layout)
+            train = splits["train"]
+            roles = (
+                train._roles
+                if isinstance(train, LazySplit)
+                else layout.describe(getattr(source, "tensors", ()))
+            )
+            yield _assemble(type(source).__name__, match_classes(splits, ranks), layout, roles)
         finally:
             if module:
                 module.teardown()
@@ -299,7 +310,7 @@ def _check_source(source: Any) -> Any:
     return source
 
 
-def _assemble(name: str, splits: dict[str, Samples], layout: BatchLayout) -> Data:
+def _assemble(name: str, splits: dict[str, Samples], layout: BatchLayout, roles: str) -> Data:
     """Assemble `Data` whose inputs are not standardised, just as under plain Lightning."""
     shape = replace(
         _infer_shape(splits), parts=splits["train"]._parts, multilabel=layout.task == "multilabel"
@@ -307,11 +318,11 @@ def _assemble(name: str, splits: dict[str, Samples], layout: BatchLayout) -> Dat
     if layout.target and not shape.classification and isinstance(layout.target[0], str):
         numbered = tuple(f"{layout.target[0]}{index}" for index in range(shape.n_outputs))
         shape = replace(shape, outputs=layout.target if len(layout.target) == shape.n_outputs else numbered)
-    targets = "numeric targets" if shape.n_outputs > 1 else "numeric target"
-    outputs = "classes" if shape.classification else "labels" if shape.multilabel else targets
+    outputs = "classes" if shape.classification else "label" if shape.multilabel else "target value"
+    outputs += "s" * (shape.n_outputs > 1 and not shape.classification)
     parts = ", ".join(f"{key} ({dtype})" if isinstance(key, str) else dtype for key, dtype, _ in shape.parts)
     inputs = f"the inputs {parts}," if parts else f"inputs of {shape.inputs}"
-    note = f"Data: {name}, with {inputs} and {shape.n_outputs} {outputs}."
+    note = f"Data: {name}, with {inputs} and {shape.n_outputs} {outputs}.{roles}"
     logging.getLogger("kernwerk").info(note)
     others: dict[str, Any] = {name: splits.get(name) for name in ("validation", "target")}
     others["group_labels"] = {key: () for key in layout.sensitive or layout.group if isinstance(key, str)}

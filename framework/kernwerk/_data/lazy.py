@@ -96,7 +96,8 @@ class LazySplit:
         items: Any = dataset if loader is None else loader.dataset
         _check_dataset(items, {"augmented": augmented, "targets": targets, "groups": groups}, workers)
         self._spec = _read_spec(items, items if augmented is None else augmented, loader, workers, _transfer)
-        self._spec = replace(self._spec, layout=_layout or BatchLayout())
+        seen: list[Any] = []
+        self._spec = replace(self._spec, layout=_layout or BatchLayout(), observe=seen.append)
         self._sampler = None if loader is None else SeededSampler(loader)
         #: Each sample's index in the data set.
         self._indices = np.arange(len(items)) if self._sampler is None else self._sampler.indices
@@ -109,7 +110,10 @@ class LazySplit:
         # A hook or collate_fn may not work on a single sample.
         first = self._read_one(self._indices[: 1 if self._sampler is None else self._sampler.batch_size])
         self.input_shape, self._parts = first.input_shape, first._parts
-        self._spec = replace(self._spec, input_shape=self.input_shape, items_per_worker=_items_per_worker)
+        self._spec = replace(
+            self._spec, input_shape=self.input_shape, items_per_worker=_items_per_worker, observe=None
+        )
+        self._roles = self._spec.layout.describe(seen[0]) if self._spec.layout.labelled else ""
         # At least 4 bytes a value, since integers will become float32.
         self._row_bytes = sum(
             max(t[0].numel(), 1) * max(t.element_size(), 4) for t in tensors_of(first.inputs)

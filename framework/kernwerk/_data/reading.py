@@ -120,6 +120,8 @@ class ReadSpec:
     worker_options: dict[str, Any] = field(default_factory=dict)
     transfer: Transfer | None = None
     layout: BatchLayout = field(default_factory=BatchLayout)
+    #: It is shown each batch as the user's code has made it.
+    observe: Callable[[Any], None] | None = None
     #: The shape of one input, once it is known. Those of `Inputs` may vary.
     input_shape: tuple[int, ...] | None = None
     #: Applied to each batch last, in turn.
@@ -226,6 +228,8 @@ class BatchReader:
             with seeded(int(_derive_seeds(1, int(request.seeds[0]))[0]), device):
                 batch = spec.transfer(batch, device, request.epoch)
         split = spec.layout.split(batch)
+        if spec.observe is not None:
+            spec.observe(batch)
         if len(split) != len(request):
             raise KernwerkError(
                 f"{len(request)} items of {name} gave a batch of {len(split)} rows. A collate_fn or "

@@ -31,7 +31,7 @@ class Model(nn.Module):
     when a checkpoint is loaded.
 
     A subclass may set optional attributes. `feature_layer` is a layer, or its name, whose output goes to
-    a loss that needs learned features; by default, the loss gets the input of the last `nn.Linear`.
+    a loss that needs learned features; by default, the loss gets the input of the last `nn.Linear` that runs.
     `default_lr` is the learning rate for `solver.lr=auto`. `has_linear_terms` says that the model learns a
     trend in time by itself; otherwise a `Trend` is taken out of its targets, and added to its predictions.
 
@@ -356,15 +356,15 @@ def resize_empty(module: nn.Module, state: Mapping[str, Tensor], prefix: str = "
 
 
 class _Tap:
-    """A forward hook. It stays on its layer, because `torch.compile` does not notice hooks that change."""
+    """A forward hook that keeps what it saw last. It stays on, as `torch.compile` misses changes of hooks."""
 
     def __init__(self, model: nn.Module, lacking: str) -> None:
         self.seen: Tensor | None = None
-        layer, self._reads_output = _feature_layer(model, lacking)
-        self.handle = layer.register_forward_hook(self)
+        layers, self._reads_output = _feature_layers(model, lacking)
+        self.handles = [layer.register_forward_hook(self) for layer in layers]
 
     def __call__(self, layer: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
-        self.seen = output if self._reads_output else arguments[0]
+        self.seen = output if self._reads_output else arguments[0] if arguments else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "seen": None}  # A tensor inside a graph cannot be copied.
@@ -377,8 +377,8 @@ def tap_features(model: nn.Module, lacking: str = "This loss needs learned featu
 
 
 def untap_features(model: nn.Module) -> None:
-    if _TAP in vars(model):
-        vars(model).pop(_TAP).handle.remove()
+    for handle in vars(model).pop(_TAP).handles if _TAP in vars(model) else ():
+        handle.remove()
 
 
 def take_features(model: nn.Module) -> Tensor:
@@ -423,28 +423,24 @@ def _find_layer(model: nn.Module, chosen: nn.Module | str | None) -> nn.Module |
         raise KernwerkError(f"feature_layer={chosen} names no layer of the model: {error}.") from error
 
 
-def _feature_layer(model: nn.Module, lacking: str) -> tuple[nn.Module, bool]:
-    """The layer to hook, and whether the features are its output (True) or its input."""
+def _feature_layers(model: nn.Module, lacking: str) -> tuple[list[nn.Module], bool]:
+    """The layers to hook, and whether the features are the output (True) or the input of the last to run."""
     # Not an attribute of `Model`, where it would hide a subclass's layer of that name.
     chosen = _find_layer(model, getattr(model, "feature_layer", None))
     if chosen is not None:
-        return chosen, True
+        return [chosen], True
     linear = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
     embeddings = [layer for layer in model.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
     if embeddings and not linear:
-        return embeddings[-1], True
+        return [*embeddings], True
     if not linear:
         raise KernwerkError(
             f"{lacking} {type(model).__name__} has no linear layer whose input could serve. "
             "Use model=mlp, or give your model a feature_layer."
         )
-    return _head_or_dropout(linear[-1], model), False
-
-
-def _head_or_dropout(head: nn.Module, model: nn.Module) -> nn.Module:
-    """The dropout just before `head`, or else `head`, so that features are read before dropout noise."""
-    for stack in model.modules():
-        for before, layer in pairwise(stack if isinstance(stack, nn.Sequential) else ()):
-            if layer is head and isinstance(before, nn.Dropout):
-                return before
-    return head
+    # Features are read before the noise of a dropout that stands just before a layer.
+    pairs = (
+        pair for stack in model.modules() if isinstance(stack, nn.Sequential) for pair in pairwise(stack)
+    )
+    dropouts = {layer: before for before, layer in pairs if isinstance(before, nn.Dropout)}
+    return [dropouts.get(layer, layer) for layer in linear], False

@@ -68,12 +68,16 @@ class Export(Task):
             rows = _MadeUpRows(predictor)
             example = rows.make(_TRACED_ROWS)
             rows.expected(example)  # A model that fails on these would be blamed on the trace.
-            program = trace(module, example, any_size=bool(predictor.shape.parts))
+            lengths = rows.free_axes() if predictor.shape.parts else set()
+            program = trace(module, example, lengths)
             shapes = _shapes_of(program, example)
             self._write(program, partial, shapes, output)
             difference = _check(self._read, partial, rows, shapes)
-        if predictor.shape.parts:
-            _warn_of_fixed_lengths(rows, shapes)
+        for size in {shapes[name][axis] for name, axis in lengths if isinstance(shapes[name][axis], int)}:
+            warn(
+                f"The file takes only the length {size}, which the first training batch had. The model takes "
+                "others, but a trace cannot follow a loop over the positions."
+            )
 
         inputs = [_entry(name, example[name], shape) for name, shape in shapes.items()]
         result = _entry(output, module(*example.values()), ["rows", predictor.shape.n_outputs])
@@ -170,6 +174,30 @@ class _MadeUpRows:
                 "of your own."
             ) from error
         return torch.from_numpy(found)
+
+    def free_axes(self) -> set[tuple[str, int]]:
+        """The inputs and axes at which the model takes other sizes too, such as a text's length."""
+
+        def takes(axes: set[tuple[str, int]], size: int) -> bool:
+            samples = {
+                name: [size if (name, axis) in axes else each for axis, each in enumerate(sample, 1)]
+                for name, sample in self.samples.items()
+            }
+            with suppress(KernwerkError):
+                self.expected(self.make(2, samples))
+                return True
+            return False
+
+        sizes = {(name, k): size for name, sample in self.samples.items() for k, size in enumerate(sample, 1)}
+        free: set[tuple[str, int]] = set()
+        for size in {*sizes.values()} - {1}:
+            alike = {axis for axis in sizes if sizes[axis] == size}
+            # Other columns may be as many as the tokens by chance. Pooling would hide a small change.
+            for axes in (alike, {axis for axis in alike if not self._dtypes[axis[0]].is_floating_point}):
+                if axes and (takes(axes, size // 2) or takes(axes, 2 * size)):
+                    free |= axes
+                    break
+        return free
 
     def difference(self, found: Tensor, expected: Tensor) -> float:
         """The largest, in probabilities or in the targets' standard deviations."""
@@ -274,16 +302,6 @@ def _resized(rows: _MadeUpRows, shapes: _Shapes, axes: set[Any], change: int) ->
         name: [size + change * (axis in axes) for size, axis in zip(sample, shapes[name][1:], strict=True)]
         for name, sample in rows.samples.items()
     }
-
-
-def _warn_of_fixed_lengths(rows: _MadeUpRows, shapes: _Shapes) -> None:
-    for size in {axis for shape in shapes.values() for axis in shape[1:] if isinstance(axis, int)} - {1}:
-        with suppress(KernwerkError):
-            rows.expected(rows.make(2, _resized(rows, shapes, {size}, -1)))
-            warn(
-                f"The file takes only the length {size}, which the first training batch had. The model takes "
-                "others, but a trace cannot follow a loop over the positions."
-            )
 
 
 def _holds_rows(predictor: Predictor) -> bool:

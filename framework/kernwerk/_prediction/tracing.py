@@ -4,7 +4,7 @@ import io
 import logging
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from copy import deepcopy
 from pathlib import Path
@@ -60,14 +60,16 @@ def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "if_neces
     return torch.cdist(x1, x2, p, compute_mode)
 
 
-def trace(module: nn.Module, example: Mapping[str, Tensor], any_size: bool = False) -> ExportedProgram:
+def trace(
+    module: nn.Module, example: Mapping[str, Tensor], free_axes: Collection[tuple[str, int]] = ()
+) -> ExportedProgram:
     """Export with a dynamic first axis. One input is passed by position, and several by keyword.
 
-    With `any_size`, the other axes are dynamic too, as far as the module allows.
+    The `free_axes`, each an input's name and an axis, are dynamic too, as far as the trace allows.
     """
     rows, sizes = Dim("rows"), torch.export.ShapesCollection()
-    for each in example.values():
-        sizes[each] = {0: rows} | dict.fromkeys(range(1, each.ndim if any_size else 1), Dim.AUTO)
+    for name, each in example.items():
+        sizes[each] = {0: rows} | {axis: Dim.AUTO for owner, axis in free_axes if owner == name}
     failures = []
     # Only the slower, strict tracer reads len(x) as the number of rows, whatever that is.
     for strict in (False, True):

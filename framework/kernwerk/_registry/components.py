@@ -215,7 +215,9 @@ def _build_with_hydra(kind: str, target: Callable[..., Any], config: Mapping[str
         return ModuleFactory(ModuleAdapter, {}, make, layer, target, own_steps)
     if kind == "data":  # Instantiated later, under the run's seed.
         batch = {
-            key: config.pop(key, None) for key in BATCH_SETTINGS if key not in (parameters_of(target) or ())
+            key: config.pop(key)
+            for key in BATCH_SETTINGS
+            if key in config and key not in (parameters_of(target) or ())
         }
         return DataAdapter(partial(instantiate, config, path), batch)
     is_partial = kind == "loss" and _is_loss_function(target, config)

@@ -9,7 +9,7 @@ import random
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -63,6 +63,8 @@ class Outcome:
     #: A step was seen to call `forward` with other tensors than its batch's.
     changes_inputs: bool
     is_stream: bool
+    #: The positions in a tuple batch of the tensors that a step gave `forward`, where that is certain.
+    input_places: tuple[int, ...]
 
 
 def fit_and_test(
@@ -98,7 +100,7 @@ def fit_and_test(
             tested = _test(trainer, module, datamodule)
     loaders = _leaves(trainer.train_dataloader)
     is_stream = any(isinstance(getattr(each, "dataset", None), IterableDataset) for each in loaders)
-    return Outcome(steps, history.curves, tested, inputs.are_changed, is_stream)
+    return Outcome(steps, history.curves, tested, inputs.are_changed, is_stream, inputs.places)
 
 
 def _own_arguments(options: TrainerOptions, run: Run, epochs_done: int) -> dict[str, Any]:
@@ -215,6 +217,7 @@ class _InputCheck(Callback):
 
     def __init__(self) -> None:
         self._changed: dict[str, bool] = {}
+        self.places: tuple[int, ...] = ()
         self._hooks: list[RemovableHandle] = []
 
     @property
@@ -243,6 +246,14 @@ class _InputCheck(Callback):
             given = [each.flatten().clone() for each in _leaves(batch) if isinstance(each, Tensor)]
             hook = torch.compiler.disable(partial(self._compare, stage, given))
             self._hooks.append(module.register_forward_pre_hook(hook, with_kwargs=True))
+            if isinstance(batch, tuple | list):
+                hook = torch.compiler.disable(partial(self._locate, batch))
+                self._hooks.append(module.register_forward_pre_hook(hook, with_kwargs=True))
+
+    def _locate(self, batch: Sequence[Any], module: Any, passed: tuple[Any, ...], named: Any) -> None:
+        places = [[place for place, part in enumerate(batch) if part is each] for each in passed]
+        if not named and all(len(each) == 1 for each in places):
+            self.places = tuple(each[0] for each in places)
 
     def _compare(self, stage: str, given: list[Tensor], module: Any, *arguments: Any) -> None:
         passed = [each.flatten() for each in _leaves(arguments) if isinstance(each, Tensor)]
@@ -251,10 +262,10 @@ class _InputCheck(Callback):
             self._changed[stage] = self._changed.get(stage, True) and not is_same
 
     def state_dict(self) -> dict[str, Any]:
-        return self._changed
+        return {"_changed": self._changed, "places": self.places}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._changed = state_dict
+        vars(self).update(state_dict)
 
 
 class _Local(Callback):

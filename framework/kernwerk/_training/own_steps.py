@@ -1,6 +1,6 @@
 """The task `train` for a LightningModule that has its own `training_step`.
 
-`find_own_module` says whether a run has one, and `train_own_steps` has the steps. The module trains as under
+`try_module` shows whether a run has one, and `train_own_steps` has the steps. The module trains as under
 a Trainer of the user's. Only then does the run try whether its `forward` makes a `Predictor`.
 """
 
@@ -71,8 +71,8 @@ def _has_own_steps(cls: type) -> bool:
     return any(base.__name__ == "LightningModule" for base in cls.__mro__) and defines(cls, "training_step")
 
 
-def find_own_module(factory: ModelFactory, load: Callable[[], Data], run: Run) -> nn.Module | None:
-    """Build the model if it is to keep its steps, and say so in `run.config`. `load` opens the run's data."""
+def try_module(factory: ModelFactory, load: Callable[[], Data], run: Run) -> nn.Module | None:
+    """Build the model if it may keep its steps, and say in `run.config` if it does. `load` opens the data."""
     if not (isinstance(factory, ModuleFactory) and may_have_own_steps(factory)):
         return None
     if began_with_forward(run):
@@ -94,7 +94,7 @@ def find_own_module(factory: ModelFactory, load: Callable[[], Data], run: Run) -
     if factory.own_steps:
         raise KernwerkError(f"{name} is no LightningModule with a training_step. Leave out model.own_steps.")
     reseed(run.seed)  # The run builds this model again, as if it had not been tried.
-    return None
+    return module if isinstance(module, nn.Module) else None
 
 
 def train_own_steps(
@@ -135,6 +135,7 @@ def train_own_steps(
         fitted, reason = None, _objection(module, outcome)
         if reason is None:
             try:
+                pinned.infer_inputs(outcome.input_places)
                 data = data or _prepare_as_it_is(stack.enter_context(open_source()), parts, options, run)
                 fitted = _make_predictor(data, parts, outcome, options, run)
             except Exception as error:  # The model is trained, and its run must not fail for this.
@@ -152,6 +153,10 @@ def train_own_steps(
                 warn(f"metrics.{min(parts.metrics)} was not measured, since that needs predictions.")
             return replace(logged, notes=[str(refusal)])
         measured = make_result(title, fitted, data, evaluate(fitted, data, parts.metrics, run), parts.solver)
+        if defines(module, "predict_step"):
+            measured.notes.append(
+                f"Kernwerk predicts with {name}.forward, and does not call its predict_step."
+            )
         blocks = [*logged.blocks, measured.summary, *measured.blocks]
         return replace(logged, metrics=measured.metrics | logged.metrics, blocks=blocks, notes=measured.notes)
 

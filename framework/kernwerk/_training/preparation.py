@@ -127,7 +127,8 @@ def _check_needs(data: Data, loss: Loss, solver: Solver) -> None:
     if loss.needs_classes and not data.shape.classification:
         raise KernwerkError(
             "This loss needs classes, but the target is numeric. Use loss=mse or loss=hsic; "
-            "if a table's numbers are class labels, add data.task=classification."
+            "if the numbers are class labels, add data.task=classification. For 0/1 labels, there is "
+            "loss=binary_cross_entropy."
         )
     if (loss.needs_groups or solver.needs_groups) and data.train.groups is None:
         which = "loss" if loss.needs_groups else "solver"
@@ -263,7 +264,8 @@ def _find_dependence(data: Data) -> Dependence | None:
     if data.cv == FORMAT_3 or (data.cv == "auto" and data.validation is not None):
         return None
     rows = data.train._resident()
-    rows = rows if data._attributes is None else replace(rows, groups=None)
+    is_index = data.cv == "auto" and rows.groups is not None and len(rows.groups.unique()) == len(rows)
+    rows = replace(rows, groups=None) if is_index or data._attributes is not None else rows
     found = Dependence.of(_without_parts(rows), data._time_columns, data.cv)
     if found is not None and data.cv == "auto":
         logging.getLogger("kernwerk").info("%s", found.describe(data.shape.columns))

@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from kernwerk._data.batches import ONE_TENSOR
+from kernwerk._data.batches import ONE_TENSOR, Forward
 from kernwerk._data.dataset import Dataset, open_data
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.loss import Loss
-from kernwerk._interfaces.model import ModelFactory
+from kernwerk._interfaces.model import Model, ModelFactory
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Result, Run, Task
 from kernwerk._registry.components import build
@@ -23,7 +23,7 @@ from kernwerk._training.chosen import with_chosen
 from kernwerk._training.evaluation import evaluate
 from kernwerk._training.fitting import Components, fit_prepared
 from kernwerk._training.options import TrainerOptions, check_compatible
-from kernwerk._training.own_steps import OWN_KEYS, find_own_module, may_have_own_steps, train_own_steps
+from kernwerk._training.own_steps import OWN_KEYS, may_have_own_steps, train_own_steps, try_module
 from kernwerk._training.preparation import prepare
 from kernwerk._training.report import make_result
 from kernwerk._training.resuming import checkpoint_to_resume, finish_checkpoint, restore_earlier_defaults
@@ -75,11 +75,16 @@ class Train(Task):
         forward = ONE_TENSOR if is_format_3 else forward_of(parts.factory)
         with ExitStack() as stack:
             load = cache(lambda: stack.enter_context(open_data(dataset, run.seed, ranks, forward)))
-            module = find_own_module(parts.factory, load, run)
-            if module is not None:
+            module = try_module(parts.factory, load, run)
+            if module is not None and run.config["model"].get("own_steps"):
                 keys = {key: self._keys[key] for key in OWN_KEYS if self._keys.get(key) is not None}
                 options = replace(self._options, keys=self._options.keys | keys)
                 return train_own_steps(module, dataset, load, parts, options, run)
+            if (
+                module is not None and forward.names is None
+            ):  # A function has made it, so only now is it known.
+                forward = ONE_TENSOR if isinstance(module, Model) else Forward.of(type(module))
+            del module
             options = TrainerOptions.parse(self._keys) if may_have_own_steps(parts.factory) else self._options
 
             # 1. Check the data, hold out validation rows, and fit the scalers.

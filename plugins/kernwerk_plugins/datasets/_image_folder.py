@@ -104,6 +104,7 @@ class ImageFolder(Dataset):
             images=self._images,
             group_names=("domain", tuple(domains)) if domains else None,
             continuous_groups=False if domains else None,
+            group_labels={"domain": domains} if domains else None,
         )
 
     def _training_images(self, test_images: list[_Image]) -> list[_Image]:

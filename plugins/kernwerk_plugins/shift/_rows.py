@@ -13,6 +13,8 @@ from kernwerk import Data, Dependence, Inputs, KernwerkError, LazySplit, Split
 from kernwerk.utils import permutation
 from kernwerk_plugins.datasets import TableRows
 
+SEVERAL_LABELS = "compare takes one class or numbers as the target, and not several labels a row."
+
 
 @dataclass(frozen=True)
 class SampleRows:
@@ -131,7 +133,7 @@ def _check_data(data: Data) -> None:
     if groups is not None and groups.ndim > 1:
         raise KernwerkError("compare holds out one kind of group. Name it as data.group, not data.sensitive.")
     if data.shape.multilabel:
-        raise KernwerkError("compare takes one class or numbers as the target, and not several labels a row.")
+        raise KernwerkError(SEVERAL_LABELS)
     if data.train.weights is not None:
         raise KernwerkError("compare takes no weights, as not all its methods can. Leave them out.")
 

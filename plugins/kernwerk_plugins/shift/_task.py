@@ -42,7 +42,7 @@ from kernwerk_plugins.shift._plan import (
     with_weights,
 )
 from kernwerk_plugins.shift._report import make_report
-from kernwerk_plugins.shift._rows import Rows, SampleRows
+from kernwerk_plugins.shift._rows import SEVERAL_LABELS, Rows, SampleRows
 from kernwerk_plugins.shift._weighting import group_by_similarity, importance_weights
 
 Baseline = Literal["ridge", "anchor", "boosting", "kernel"]
@@ -213,6 +213,8 @@ class Compare(Task):
 
 
 def _read_rows(table: Table) -> TableRows:
+    if table.task == "multilabel":
+        raise KernwerkError(SEVERAL_LABELS)
     rows = table.rows()
     _check_group_count(rows, repr(table.group))
     if rows.fix_typos and not rows.classification:  # One would be most of every method's error.

@@ -355,7 +355,10 @@ class Gradient(Solver):
 
     def chosen_settings(self) -> dict[str, Any]:
         model, is_own = self.problem.model, self._make_scheduler is not None
-        chosen: dict[str, Any] = {"lr": _auto_lr(model), "length": f"a schedule of {self._last_step:,} steps"}
+        chosen: dict[str, Any] = {
+            "lr": _auto_lr(model),
+            "length": f"{self.epochs(self._steps_per_epoch):,} epochs, unless the trainer has a limit",
+        }
         chosen |= {"interval": self.scheduler_interval} if is_own else {"schedule": "cosine"}
         if self._stage.penalty:
             return chosen | {"weight_decay": f"a ridge penalty of {self._stage.penalty:.3g}"}

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from pytorch_lightning import Trainer
+from pytorch_lightning import LightningModule, Trainer
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -27,8 +27,8 @@ class Two(nn.Module):
         torch.manual_seed(0)
         self.layer = nn.Linear(5, 1)
 
-    def forward(self, a, b, labels=None):
-        assert labels is None
+    def forward(self, a, b, labels=False):
+        assert labels is False
         return self.layer(torch.cat([a, b], 1))
 
 
@@ -46,6 +46,8 @@ FORMS = {
     "tuple": (lambda a, b, y, n: (a, b, y), None),
     "long tuple": (lambda a, b, y, n: (a, b, y, n, f"row {n}"), None),
     "positions": (lambda a, b, y, n: (n, y, b, a), {"inputs": [3, 2], "target": 1}),
+    "target first": (lambda a, b, y, n: (y, a, b), {"target": 0}),
+    "target between": (lambda a, b, y, n: (a, y, b), {"target": 1}),
     "nested tuple": (lambda a, b, y, n: ((a, b), y), None),
     "nested dictionary": (lambda a, b, y, n: ({"a": a, "b": b, "id": n}, y, f"row {n}"), None),
 }
@@ -74,6 +76,77 @@ def test_each_form_of_batch_under_a_trainer_of_ones_own(form):
     (trainer := Trainer(**BRIEF, **QUIET)).fit(module, loader)
     torch.testing.assert_close(module(A, b=B), expected := plain(torch.cat([A, B], 1)))
     torch.testing.assert_close(torch.cat(trainer.predict(module, loader)), expected)
+
+
+class Optional(Two):
+    def forward(self, a, b=None):
+        return super().forward(a, b)
+
+
+def test_a_part_that_may_be_an_optional_input_must_be_named(caplog):
+    with pytest.raises(KernwerkError, match="may be the target or forward's b"):
+        fit(TensorDataset(A, B, Y), Optional(), "mse")
+    caplog.set_level("INFO", "kernwerk")
+    found = fit(items(FORMS["long tuple"][0]), Optional(), "mse", trainer=BRIEF, batch={"target": 2}).predict(
+        (A, B)
+    )
+    assert "Inputs: 0, 1; target: 2; left out: 3, 4." in caplog.text
+    np.testing.assert_allclose(
+        found,
+        fit(TensorDataset(A, B, Y), Two(), "mse", trainer=BRIEF, batch={"target": 2}).predict((A, B)),
+        atol=1e-6,
+    )
+
+
+def test_a_third_part_need_not_be_a_group():
+    expected = fit(TensorDataset(A, Y), "linear", "mse", trainer=BRIEF).predict(A)
+    for third, batch in (torch.arange(64), None), (-torch.ones(64).long(), {"group": None}):
+        assert (
+            fit(TensorDataset(A, Y, third), "linear", "mse", trainer=BRIEF, batch=batch).predict(A)
+            == expected
+        ).all()
+
+
+def test_the_features_are_those_of_the_last_layer_that_runs():
+    class HeadFirst(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.body = nn.Linear(7, 1), nn.Linear(3, 7)
+
+        def forward(self, x):
+            return self.head(self.body(x))
+
+    features = fit(TensorDataset(A, Y), network := HeadFirst(), "mse", trainer=BRIEF).features(A)
+    np.testing.assert_allclose(features, network.body(A).detach(), atol=1e-6)
+
+
+class OwnOrder(LightningModule, Two):
+    forward = Two.forward
+
+    def training_step(self, batch):
+        a, y, b = batch
+        return (self(a, b) - y).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.2)
+
+
+def with_target_between():
+    return DataLoader(TensorDataset(A, A[:, :1] + B[:, :1], B), 16)
+
+
+def make_net():
+    return Net()
+
+
+def test_own_steps_show_which_parts_are_the_inputs(kernwerk, undrawn):
+    words = f"train data._target_={__name__}.with_target_between model._target_={__name__}.OwnOrder"
+    assert kernwerk(words, "trainer.max_epochs=10").metrics["train/mse"] < 1e-3
+
+
+def test_a_model_from_a_function_gets_only_the_items_that_it_takes(kernwerk, undrawn):
+    run = kernwerk(TEXTS.replace("reference.texts.Net", f"{__name__}.make_net"), "trainer.max_epochs=1")
+    assert "Inputs: ids, mask; target: label; left out: tags, site, age, text." in run.out + run.err
 
 
 def test_several_inputs_in_a_split_and_in_the_data_module():

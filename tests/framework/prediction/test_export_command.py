@@ -213,6 +213,22 @@ def test_an_lstm_takes_any_length_and_keeps_its_width(export):
     np.testing.assert_allclose(function(**batch), predictor.probabilities(batch), atol=1e-5)
 
 
+class Picture(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution, self.head = nn.Conv2d(1, 2, 3), nn.Linear(2 * 6 * 6 + 3, 1)
+
+    def forward(self, image, meta):
+        return self.head(torch.cat([self.convolution(image).flatten(1), meta], 1))
+
+
+def test_axes_that_the_model_fixes_are_not_called_free(kernwerk):
+    rows = torch.utils.data.TensorDataset(torch.randn(32, 1, 8, 8), torch.randn(32, 3), torch.randn(32, 1))
+    fit(rows, {"_target_": f"{__name__}.Picture"}, "mse", trainer={"max_epochs": 1}).save("run")
+    signature = json.loads((kernwerk("export run=run trust=true").folder / "signature.json").read_text())
+    assert [each["shape"] for each in signature["inputs"]] == [["rows", 1, 8, 8], ["rows", 3]]
+
+
 class Looping(nn.Embedding):
     def forward(self, ids):
         return sum(nn.Embedding.forward(self, column) for column in ids.unbind(1))

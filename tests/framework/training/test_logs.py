@@ -69,7 +69,7 @@ def test_each_sensitive_attribute_has_its_groups(kernwerk):
     is_right = rows["label"] == load(run.folder, trust=True).predict(Texts().test_dataloader())
     assert run.metrics["target/accuracy/site=2"] == pytest.approx(is_right[rows["site"] == 2].mean())
     assert run.metrics["target/accuracy/age=lowest quarter"] == pytest.approx(
-        is_right[rows["age"].rank() <= 24].mean()
+        is_right[rows["age"] < sorted(item["age"] for item in texts(192, 0))[48]].mean()
     )
 
 
