@@ -50,6 +50,7 @@ class Loss(nn.Module):
             group index. `continuous_groups` is then a tuple of k. Otherwise None.
         coded_inputs: Set in training: whether the model's inputs are codes such as tokens. A loss that spans
             the batch then gets the model's features, detached, as its `inputs`.
+        multilabel: Set in training: whether each target is a 0/1 label of its own.
         terms: Set in training to a list, which `record` fills. Otherwise None.
         needs_features: `forward` and `fit` take a further argument `features`, the model's (n, features)
             representation.
@@ -70,6 +71,7 @@ class Loss(nn.Module):
     continuous_groups: bool | tuple[bool, ...] = False
     attributes: Tensor | None = None
     coded_inputs: bool = False
+    multilabel: bool = False
     terms: "list[tuple[Loss | str, Tensor]] | None" = None
     needs_features: bool = False
     monitored: str | None = None

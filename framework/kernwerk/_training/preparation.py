@@ -350,7 +350,13 @@ def describe_data_to_loss(loss: Loss, model: Model, samples: Split, data: Data |
     if continuous is None:
         continuous = loss.needs_groups and _groups_are_ordered(samples)
     coded = not (data and data.cv == FORMAT_3) and takes_codes(model, samples.inputs)
-    tell_losses(loss, continuous_groups=continuous, attributes=attributes, coded_inputs=coded)
+    tell_losses(
+        loss,
+        continuous_groups=continuous,
+        attributes=attributes,
+        coded_inputs=coded,
+        multilabel=model.shape.multilabel,
+    )
 
 
 def _groups_are_ordered(samples: Split) -> bool:

@@ -115,6 +115,8 @@ class KernwerkModule(BaseModule):
         #: What the loss has recorded since it was last asked, and each term's values in this epoch.
         self._recorded: list[tuple[Loss | str, Tensor]] = []
         self._terms: dict[str, list[Tensor]] = defaultdict(list)
+        if self._layout.task == "multilabel":
+            tell_losses(self.loss, multilabel=True)
         self.grouping = Grouping(
             {k: () for k in self._layout.sensitive or self._layout.group if isinstance(k, str)}
         )

@@ -10,7 +10,6 @@ from typing import Annotated, Any, Literal, Self
 import torch
 from pydantic import Field
 from torch import Tensor
-from torch.nn import functional
 
 from kernwerk import Kernel, KernwerkError, Loss, Ranks, align
 from kernwerk.utils import validate_settings
@@ -22,7 +21,6 @@ from kernwerk_plugins.hsic._groups import (
     GroupPenalty,
     checked_groups,
     continuous_columns,
-    is_one_hot,
     penalty_kernels,
     standardise,
 )
@@ -35,6 +33,7 @@ from kernwerk_plugins.hsic._statistic import (
     resolve_kernels,
 )
 from kernwerk_plugins.kernels import RBF
+from kernwerk_plugins.losses import DefaultLoss
 
 FeatureKernel = Annotated[Kernel | None, {"_name_": "rbf", "momentum": FEATURE_MOMENTUM}]
 
@@ -227,7 +226,7 @@ class GroupHSICLoss(BaseHSICLoss):
 
     Args:
         base: The loss on the predictions. By default, cross-entropy if the first targets are class labels or
-            one-hot, binary cross-entropy if they are other 0s and 1s, and otherwise the squared error.
+            one-hot, binary cross-entropy for a multi-label task, and otherwise the squared error.
         weight: The factor on HSIC. With 0, this is the base loss.
         feature_kernel: The kernel on the features. By default an RBF whose median bandwidth follows them,
             with momentum 0.1. It must not be learnable.
@@ -262,24 +261,30 @@ class GroupHSICLoss(BaseHSICLoss):
         given: Literal["target"] | None = None,
     ) -> None:
         super().__init__(estimator, rank, fused, ranks)
-        base = _DefaultLoss() if base is None else base
+        base = DefaultLoss() if base is None else base
         if not isinstance(base, Loss) or base.saturates:
             # A run would fall back on its warm start, which has no penalty.
             raise KernwerkError("base must be a loss that needs no warm start, such as cross_entropy or mse.")
         self.base, self.weight, self.attribute, self.given = base, weight, attribute, given
         self.feature_kernel, self._group_kernel = penalty_kernels(feature_kernel)
-        self.offset_free, self.needs_labels = base.offset_free, base.needs_labels
+        self.offset_free = base.offset_free
         self.min_batch_size = max(self.min_batch_size, base.min_batch_size)
 
     @classmethod
     def resumed_settings(cls, stored: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         """Keep the groups categorical in a run that began so."""
+        if given["given"] and "given" not in stored:
+            raise KernwerkError("This run began without loss.given. Leave it out, or start a new run.")
         stays = stored.get("attribute", "categorical") == "categorical" and given["attribute"] == "auto"
         return given | {"attribute": "categorical"} if stays else given
 
     @property
     def needs_classes(self) -> bool:  # type: ignore[override]
         return self.base.needs_classes
+
+    @property
+    def needs_labels(self) -> bool:  # type: ignore[override]
+        return self.base.needs_labels
 
     def forward(
         self,
@@ -330,43 +335,3 @@ class GroupHSICLoss(BaseHSICLoss):
             groups, continuous, target if self.given else None, self._group_kernel, options
         )
         return penalty(features, self.feature_kernel)
-
-
-class _DefaultLoss(Loss):
-    """Cross-entropy for classes or 0/1 labels, and otherwise the squared error. The first targets decide."""
-
-    decided: Tensor
-    has_classes: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.register_buffer("decided", torch.tensor(False))
-        self.register_buffer("has_classes", torch.tensor(False))
-
-    @property
-    def needs_classes(self) -> bool:  # type: ignore[override]
-        return bool(self.has_classes)
-
-    def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> Tensor:
-        self.fit(prediction, target, inputs)
-        if self.needs_labels:
-            return functional.binary_cross_entropy_with_logits(*align(prediction, target))
-        loss = functional.cross_entropy if self.has_classes else functional.mse_loss
-        return loss(*align(prediction, target))
-
-    def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor) -> None:
-        if not self.decided:
-            _, target = align(prediction, target)
-            self.has_classes.fill_(is_one_hot(target))
-            self.needs_labels = not self.has_classes and target.unique().tolist() == [0, 1]
-            self.decided.fill_(True)
-
-    # The choice of labels is stored only if it was made, so that a state without it loads too.
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.needs_labels:
-            destination[f"{prefix}has_labels"] = torch.tensor(True)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        self.needs_labels = bool(state_dict.pop(f"{prefix}has_labels", False))
-        super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -22,6 +22,7 @@ class DefaultLoss(Loss):
     """Cross-entropy for classes, and otherwise the squared error. The first targets fix the choice.
 
     It is the `base` of a loss that is given none. Targets count as classes if they are labels or one-hot.
+    In a multi-label task it is binary cross-entropy.
     """
 
     decided: Tensor
@@ -35,9 +36,16 @@ class DefaultLoss(Loss):
     @property
     def needs_classes(self) -> bool:  # type: ignore[override]
         """Whether it has chosen cross-entropy."""
-        return bool(self.has_classes)
+        return bool(self.has_classes) and not self.multilabel
+
+    @property
+    def needs_labels(self) -> bool:  # type: ignore[override]
+        """Whether the task has made it binary cross-entropy."""
+        return self.multilabel
 
     def forward(self, prediction: Tensor, target: Tensor, inputs: Tensor | None = None) -> Tensor:
+        if self.multilabel:
+            return functional.binary_cross_entropy_with_logits(*align(prediction, target))
         self.fit(prediction, target, inputs)
         loss = functional.cross_entropy if self.has_classes else functional.mse_loss
         return loss(*align(prediction, target))
@@ -64,11 +72,14 @@ class _DomainLoss(Loss):
         if base.spans_batch or base.needs_groups or base.needs_features:
             raise KernwerkError("base must be a mean over rows, such as mse, mae or cross_entropy.")
         self.base, self.weight, self._idle_batches = base, weight, 0
-        self.needs_labels = base.needs_labels
 
     @property
     def needs_classes(self) -> bool:  # type: ignore[override]
         return self.base.needs_classes
+
+    @property
+    def needs_labels(self) -> bool:  # type: ignore[override]
+        return self.base.needs_labels
 
     def forward(
         self,

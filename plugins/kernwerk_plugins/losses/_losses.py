@@ -125,13 +125,16 @@ class WeightedSum(Loss):
         self.offset_free = all(loss.offset_free for loss in terms)
         self.min_batch_size = max(loss.min_batch_size for loss in terms)
         self.needs_classes = any(loss.needs_classes for loss in terms)
-        self.needs_labels = any(loss.needs_labels for loss in terms)
         self.needs_groups = any(loss.needs_groups for loss in terms)
         self.needs_features = any(loss.needs_features for loss in terms)
         self.monitored = next((loss.monitored for loss in terms if loss.monitored), None)
         self.is_squared_error = all(loss.is_squared_error for loss in terms)
         self.saturates = any(loss.saturates for loss in terms)
         self._matched = False
+
+    @property
+    def needs_labels(self) -> bool:  # type: ignore[override]
+        return any(loss.needs_labels for loss in self.losses)
 
     @classmethod
     def resumed_settings(cls, stored: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -219,8 +222,11 @@ class GroupDRO(Loss):
             raise KernwerkError("base must be a mean over rows, such as mse, mae or cross_entropy.")
         self.base, self.step_size = base, step_size
         self.needs_classes, self.needs_features = base.needs_classes, base.needs_features
-        self.needs_labels = base.needs_labels
         self.register_buffer("log_weights", torch.empty(0))
+
+    @property
+    def needs_labels(self) -> bool:  # type: ignore[override]
+        return self.base.needs_labels
 
     def forward(
         self,

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from kernwerk import KernwerkError, Loss, Problem, Ranks, Shape, Split, build, fit, load
+from kernwerk.lightning import KernwerkModule
 from kernwerk_plugins.hsic import CKA, FeatureHSICLoss, GroupHSICLoss, HSICLoss, cka
 from kernwerk_plugins.kernels import RBF
 from kernwerk_plugins.losses import AbsoluteError, GroupDRO, SquaredError, WeightedSum
@@ -135,13 +136,14 @@ def test_the_base_is_cross_entropy_for_classes_and_stays_so():
     assert given(prediction, target, *rest) == functional.l1_loss(prediction, target)
 
 
-def test_the_base_is_binary_cross_entropy_for_labels_and_stays_so():
+def test_the_base_is_binary_cross_entropy_for_labels_even_if_they_are_one_hot():
     prediction, target, *rest = batch()
-    loss, reloaded = GroupHSICLoss(weight=0), GroupHSICLoss(weight=0)
-    loss(prediction, (target > 0).double(), *rest)
-    reloaded.load_state_dict(loss.state_dict())
-    soft = target.sigmoid()
-    assert reloaded(prediction, soft, *rest) == functional.binary_cross_entropy_with_logits(prediction, soft)
+    labels = functional.one_hot(target.argmax(1)).double()
+    module = KernwerkModule(torch.nn.Identity(), GroupHSICLoss(weight=0), batch={"task": "multilabel"})
+    assert module.loss(prediction, labels, *rest) == functional.binary_cross_entropy_with_logits(
+        prediction, labels
+    )
+    assert module.loss.needs_labels
 
 
 def test_refusals():
