@@ -54,6 +54,7 @@ def test_the_dependencies_are_what_the_product_imports_and_have_lower_bounds():
                 imported.add(node.module.partition(".")[0])
     optional = {"submitit", "triton"}  # Imported only when the user asks for SLURM, or the fused kernel.
     optional |= {"huggingface_hub", "safetensors"}  # The extra `hub`.
+    optional |= {"onnxruntime", "onnxscript"}  # The extra `onnx`.
     outside = (
         imported - sys.stdlib_module_names - optional - {"kernwerk", "kernwerk_conf", "kernwerk_plugins"}
     )

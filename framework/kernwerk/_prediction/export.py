@@ -192,8 +192,13 @@ class _MadeUpRows:
         free: set[tuple[str, int]] = set()
         for size in {*sizes.values()} - {1}:
             alike = {axis for axis in sizes if sizes[axis] == size}
-            # Other columns may be as many as the tokens by chance. Pooling would hide a small change.
-            for axes in (alike, {axis for axis in alike if not self._dtypes[axis[0]].is_floating_point}):
+            # Other axes may be as long by chance. Pooling would hide a small change.
+            first = {axis for axis in alike if axis[1] == 1}
+            for axes in (
+                alike,
+                first,
+                {axis for axis in first if not self._dtypes[axis[0]].is_floating_point},
+            ):
                 if axes and (takes(axes, size // 2) or takes(axes, 2 * size)):
                     free |= axes
                     break

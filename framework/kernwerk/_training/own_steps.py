@@ -13,7 +13,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
-import yaml
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -173,6 +172,8 @@ def _find_source(module: nn.Module, dataset: Dataset, run: Run) -> Any:
 
 def _chosen_keys(kind: str, run: Run) -> list[str]:
     """The keys of a component that the command line sets, or that are not at the task's defaults."""
+    import yaml
+
     listed = yaml.safe_load(installed().files["train"].path.read_text("utf-8"))["defaults"]
     (name,) = (entry[kind] for entry in listed if isinstance(entry, dict) and kind in entry)
     defaults = flatten(expand(kind, name, kind), kind)

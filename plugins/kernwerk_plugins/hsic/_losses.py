@@ -273,7 +273,7 @@ class GroupHSICLoss(BaseHSICLoss):
     @classmethod
     def resumed_settings(cls, stored: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         """Keep the groups categorical in a run that began so."""
-        if given["given"] and "given" not in stored:
+        if given.get("given") and "given" not in stored:
             raise KernwerkError("This run began without loss.given. Leave it out, or start a new run.")
         stays = stored.get("attribute", "categorical") == "categorical" and given["attribute"] == "auto"
         return given | {"attribute": "categorical"} if stays else given

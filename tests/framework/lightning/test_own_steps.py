@@ -242,7 +242,7 @@ def test_a_sweep_ranks_by_what_the_module_logs(kernwerk):
     table, best = pd.read_csv(run.folder / "sweep.csv"), json.loads((run.folder / "best.json").read_text())
     assert table.val_loss[1] < table.val_loss[0]
     assert (best["objective"], best["value"]) == ("val_loss", pytest.approx(table.val_loss[1]))
-    assert "sweep.goal" in kernwerk(sweep, "sweep.objective=val_f1").error
+    assert "sweep.goal" in kernwerk(sweep, "sweep.objective=val_score").error
 
 
 @pytest.mark.slow

@@ -67,7 +67,7 @@ def test_a_search_from_a_file_goes_on_after_a_failed_trial(job):
         ("solver.alpha=interval(0,1)", "Add hydra/sweeper=optuna"),
         (f"{OPTUNA} solver.alpha=interval(0,1)", "Set solver.validation_fraction"),
         (f"{OPTUNA} hydra.sweeper.direction=[minimize,maximize]", "one objective"),
-        ("metrics.f1._target_=my.F1 sweep.objective=validation/f1", "Add sweep.goal"),
+        ("metrics.score._target_=my.Score sweep.objective=validation/score", "Add sweep.goal"),
         ("sweep.goal=maximise", "Did you mean 'maximize'"),
     ],
 )

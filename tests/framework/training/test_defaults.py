@@ -106,4 +106,7 @@ def test_a_stored_run_resumes_under_the_defaults_that_it_began_with(kernwerk):
     assert kernwerk(command, "trainer.max_epochs=8 resume=true", out="mlp").metrics["solver/steps"] == 8
     resumed = kernwerk(command, "resume=true", out="mlp").metrics
     fixed = "weight_decay=0 schedule=constant batch_size=32 patience=15 warm_start=false length=long"
-    assert resumed == pytest.approx(kernwerk(command, [f"solver.{key}" for key in fixed.split()]).metrics)
+    fresh = kernwerk(command, [f"solver.{key}" for key in fixed.split()]).metrics
+    for key in [key for key in fresh if "/log_loss" in key]:  # The stored steps had format 1's rounding.
+        assert resumed.pop(key) == pytest.approx(fresh.pop(key), rel=1e-4)
+    assert resumed == pytest.approx(fresh)
