@@ -35,6 +35,11 @@ def is_outdated(cls: type, shortcut: str, *methods: str) -> bool:
     return shortcut not in nearest
 
 
+def is_one_hot(target: Tensor) -> bool:
+    """Whether (n, outputs) targets mark one of two or more classes in each row."""
+    return target.shape[1] > 1 and bool(((target == 0) | (target == 1)).all() & (target.sum(1) == 1).all())
+
+
 def permutation(count: int, seed: int = 0) -> Tensor:
     """The numbers below `count` in a random order, on the CPU. The global generator is left alone."""
     return torch.randperm(count, generator=torch.Generator().manual_seed(int(seed)))

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import Any
 
 import numpy as np
@@ -121,7 +121,8 @@ def _joined(batches: Iterator[Split]) -> Iterator[Split]:
 
 def _chosen_items(loader: DataLoader[Any] | None) -> np.ndarray | None:
     """The items that a loader's sampler lists. None stands for all: any other sampler only draws them."""
-    sampler = None if loader is None else getattr(loader.batch_sampler, "sampler", None)
+    batches = None if loader is None else loader.batch_sampler
+    sampler = [*chain(*batches)] if isinstance(batches, Sequence) else getattr(batches, "sampler", None)
     listed = sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler
     if not isinstance(listed, Sequence | np.ndarray | Tensor):
         return None

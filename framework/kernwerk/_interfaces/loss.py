@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from kernwerk._distributed.ranks import Ranks
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split, as_one_tensor
-from kernwerk.utils import is_outdated
+from kernwerk.utils import is_one_hot, is_outdated
 
 # The batches that `matching_weight` averages over. The weight need only be rough.
 _BATCHES_TO_MATCH = 16
@@ -285,7 +285,7 @@ class LossAdapter(Loss):
         except KernwerkError:
             raise
         except _CALL_ERRORS as error:
-            if not self._takes_indices and _is_one_hot(target):
+            if not self._takes_indices and is_one_hot(target):
                 self._takes_indices = True
                 return self._first_value(prediction, target)
             raise KernwerkError(
@@ -323,7 +323,3 @@ class _MisuseGuard(TorchFunctionMode):
             f"The loss {self._name} broadcasts shape ({rows},) against ({rows}, 1). Prediction and target "
             "both come as (rows, outputs), so squeeze both or neither."
         )
-
-
-def _is_one_hot(target: Tensor) -> bool:
-    return target.shape[1] > 1 and bool(((target == 0) | (target == 1)).all() and (target.sum(1) == 1).all())

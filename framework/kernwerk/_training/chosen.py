@@ -20,13 +20,10 @@ def with_chosen(
 ) -> Result:
     """Loggers get them as the hyperparameters `auto.KEY`, and the report as a table."""
     shape, dependence = data.shape, data.dependence
+    task = "classification" if shape.classification else "multilabel" if shape.multilabel else "regression"
     known = {f"solver.{name}": value for name, value in fitted.predictor.solver_figures.items()} | {
         **fitted.settled,
-        "data.task": "classification"
-        if shape.classification
-        else "multilabel"
-        if shape.multilabel
-        else "regression",
+        "data.task": task,
         "data.cv": dependence.kind if dependence else "rows",
     }
     chosen: dict[str, Any] = {}

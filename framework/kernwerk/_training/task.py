@@ -80,9 +80,8 @@ class Train(Task):
                 keys = {key: self._keys[key] for key in OWN_KEYS if self._keys.get(key) is not None}
                 options = replace(self._options, keys=self._options.keys | keys)
                 return train_own_steps(module, dataset, load, parts, options, run)
-            if (
-                module is not None and forward.names is None
-            ):  # A function has made it, so only now is it known.
+            # If a function has made the module, only now is its forward known.
+            if module is not None and forward.names is None:
                 forward = ONE_TENSOR if isinstance(module, Model) else Forward.of(type(module))
             del module
             options = TrainerOptions.parse(self._keys) if may_have_own_steps(parts.factory) else self._options

@@ -333,9 +333,8 @@ class KernwerkModule(BaseModule):
         terms: dict[str, Tensor] = {}
         for term, value in self._recorded:
             name = term if isinstance(term, str) else _name_of_loss(cast(Any, type(term)))
-            terms[
-                next(each for each in chain([name], (f"{name}_{k}" for k in count(2))) if each not in terms)
-            ] = value
+            names = chain([name], (f"{name}_{k}" for k in count(2)))
+            terms[next(each for each in names if each not in terms)] = value
         self._recorded.clear()
         return terms
 
@@ -507,9 +506,8 @@ def errors_of_rows(outputs: Tensor, targets: Tensor, loss: Loss, kind: TargetKin
     scores = outputs.softmax(1) if loss.needs_classes else outputs.sigmoid() if loss.needs_labels else outputs
     squares = (scores - targets).double().square()
     if kind == "labels":
-        return (
-            (scores > 0.5) != (targets > 0.5)
-        ).double() + 0 * squares, squares  # A missing label stays NaN.
+        is_wrong = (scores > 0.5) != (targets > 0.5)
+        return is_wrong.double() + 0 * squares, squares  # A missing label stays NaN.
     return (outputs.argmax(1) != targets.argmax(1)).double() if kind == "classes" else squares, squares
 
 

@@ -493,9 +493,8 @@ def _add_test_rows(
         rows = replace(rows, test_groups=places_among(cells[kept], rows.group_labels))
     if rows.sensitive is not None and targets is not None:
         names = [*rows.sensitive.labels]
-        if all(_has_values(test, [name]) for name in names) and test.loc[
-            kept, find_columns(test, names)
-        ].notna().all(axis=None):
+        has_columns = all(_has_values(test, [name]) for name in names)
+        if has_columns and test.loc[kept, find_columns(test, names)].notna().all(axis=None):
             rows = replace(rows, sensitive=rows.sensitive.followed_by(test[kept]))
         else:
             warn(f"{path} lacks some sensitive attributes, so its rows are not scored by group.")

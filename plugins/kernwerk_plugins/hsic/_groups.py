@@ -12,14 +12,12 @@ import torch
 from torch import Tensor
 
 from kernwerk import Kernel, KernwerkError, as_plain
-from kernwerk.utils import warn
+from kernwerk.utils import is_one_hot, warn
 from kernwerk_plugins.hsic._autograd import MIN_ROWS, HSICOptions
 from kernwerk_plugins.hsic._backends.common import not_finite_error
 from kernwerk_plugins.hsic._statistic import as_rows, check_paired, estimate, resolve_kernels
 from kernwerk_plugins.kernels import RBF
-
-#: Learned features change their scale throughout training, so their bandwidth follows them.
-FEATURE_MOMENTUM = 0.1
+from kernwerk_plugins.losses import kernel_on_features
 
 # On one-hot rows this Gaussian kernel is a constant, which HSIC ignores, plus a multiple of the delta kernel.
 _ONE_HOT_SIGMA = 0.5
@@ -36,11 +34,7 @@ Attribute = Literal["auto", "categorical", "continuous"]
 
 def penalty_kernels(feature_kernel: Kernel | None) -> tuple[Kernel, Kernel]:
     """The kernel on the features, and the one that `GroupPenalty` takes for a single attribute."""
-    kernel = RBF(momentum=FEATURE_MOMENTUM) if feature_kernel is None else feature_kernel
-    kernels = resolve_kernels(kernel, RBF(_ONE_HOT_SIGMA))
-    if any(parameter.requires_grad for parameter in kernel.parameters()):
-        raise KernwerkError("A learnable feature_kernel would learn to see nothing. Leave learnable out.")
-    return kernels
+    return resolve_kernels(kernel_on_features(feature_kernel), RBF(_ONE_HOT_SIGMA))
 
 
 def checked_groups(groups: Any, rows: int) -> Tensor:
@@ -159,10 +153,6 @@ def _one_hot(groups: Tensor) -> Tensor:
     """(n, groups present), ordered by first appearance, so that relabelling changes not even the rounding."""
     members = (groups[:, None] == groups.unique()).int()
     return members[:, members.argmax(0).argsort()]
-
-
-def is_one_hot(target: Tensor) -> bool:
-    return target.shape[1] > 1 and bool(((target == 0) | (target == 1)).all() & (target.sum(1) == 1).all())
 
 
 def _strata(target: Tensor, groups: Tensor, continuous: Sequence[bool]) -> list[Tensor]:

@@ -16,7 +16,6 @@ from kernwerk.utils import validate_settings
 from kernwerk_plugins.hsic._autograd import MIN_ROWS, Estimator, HSICOptions
 from kernwerk_plugins.hsic._backends.whole import padded_hsic
 from kernwerk_plugins.hsic._groups import (
-    FEATURE_MOMENTUM,
     Attribute,
     GroupPenalty,
     checked_groups,
@@ -33,9 +32,7 @@ from kernwerk_plugins.hsic._statistic import (
     resolve_kernels,
 )
 from kernwerk_plugins.kernels import RBF
-from kernwerk_plugins.losses import DefaultLoss
-
-FeatureKernel = Annotated[Kernel | None, {"_name_": "rbf", "momentum": FEATURE_MOMENTUM}]
+from kernwerk_plugins.losses import FEATURE_MOMENTUM, DefaultLoss, FeatureKernel
 
 # HSIC falls again once residuals outgrow the bandwidth. At the plain median an untrained model sits
 # near that peak, and descent often runs off on the wrong side.

@@ -1,7 +1,16 @@
 """Per-sample losses, ways to combine or reweight other losses, and penalties for domain generalisation."""
 
 from kernwerk import Loss, hookimpl
-from kernwerk_plugins.losses._domains import CORAL, IRM, MMD, DefaultLoss, VREx
+from kernwerk_plugins.losses._domains import (
+    CORAL,
+    FEATURE_MOMENTUM,
+    IRM,
+    MMD,
+    DefaultLoss,
+    FeatureKernel,
+    VREx,
+    kernel_on_features,
+)
 from kernwerk_plugins.losses._losses import (
     AbsoluteError,
     BinaryCrossEntropy,
@@ -13,16 +22,19 @@ from kernwerk_plugins.losses._losses import (
 
 __all__ = [
     "CORAL",
+    "FEATURE_MOMENTUM",
     "IRM",
     "MMD",
     "AbsoluteError",
     "BinaryCrossEntropy",
     "CrossEntropy",
     "DefaultLoss",
+    "FeatureKernel",
     "GroupDRO",
     "SquaredError",
     "VREx",
     "WeightedSum",
+    "kernel_on_features",
 ]
 
 

@@ -8,14 +8,23 @@ from torch import Tensor
 from torch.nn import functional
 
 from kernwerk import Kernel, KernwerkError, Loss, align
-from kernwerk.utils import validate_settings, warn
+from kernwerk.utils import is_one_hot, validate_settings, warn
 from kernwerk_plugins.kernels import RBF
 
 _Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-# Learned features change their scale throughout training, so their bandwidth follows them.
-_MOMENTUM = 0.1
+#: Learned features change their scale throughout training, so their bandwidth follows them.
+FEATURE_MOMENTUM = 0.1
+#: The annotation of a loss's setting for the kernel on learned features.
+FeatureKernel = Annotated[Kernel | None, {"_name_": "rbf", "momentum": FEATURE_MOMENTUM}]
 # So many training batches in a row without a penalty are no accident.
 _IDLE_BATCHES = 20
+
+
+def kernel_on_features(given: Kernel | None) -> Kernel:
+    """The kernel of a penalty on learned features: the given one, or an RBF whose bandwidth follows them."""
+    if isinstance(given, Kernel) and any(parameter.requires_grad for parameter in given.parameters()):
+        raise KernwerkError("A learnable feature_kernel would learn to see nothing. Leave learnable out.")
+    return RBF(momentum=FEATURE_MOMENTUM) if given is None else given
 
 
 class DefaultLoss(Loss):
@@ -52,9 +61,7 @@ class DefaultLoss(Loss):
 
     def fit(self, prediction: Tensor, target: Tensor, inputs: Tensor | None = None) -> None:
         if not self.decided:
-            _, target = align(prediction, target)
-            is_one_hot = ((target == 0) | (target == 1)).all() & (target.sum(1) == 1).all()
-            self.has_classes.fill_(bool(is_one_hot) and target.shape[1] > 1)
+            self.has_classes.fill_(is_one_hot(align(prediction, target)[1]))
             self.decided.fill_(True)
 
 
@@ -201,12 +208,10 @@ class MMD(_FeatureLoss):
         self,
         base: Loss | None = None,
         weight: _Weight = 1.0,
-        feature_kernel: Annotated[Kernel | None, {"_name_": "rbf", "momentum": _MOMENTUM}] = None,
+        feature_kernel: FeatureKernel = None,
     ) -> None:
         super().__init__(base, weight)
-        self.feature_kernel = RBF(momentum=_MOMENTUM) if feature_kernel is None else feature_kernel
-        if any(parameter.requires_grad for parameter in self.feature_kernel.parameters()):
-            raise KernwerkError("A learnable feature_kernel would learn to see nothing. Leave learnable out.")
+        self.feature_kernel = kernel_on_features(feature_kernel)
 
     def _products(self, members: Tensor, features: Tensor) -> Tensor:
         kernel, shares = self.feature_kernel.ensure_fitted(features), members / members.sum(1, keepdim=True)

@@ -110,9 +110,8 @@ class Compare(Task):
         # 2. Tune each method on the inner folds, and let it predict the outer ones.
         evaluator = Evaluator(rows, plan, pool, run.seed)
         outcomes = evaluator.evaluate(self._list_methods(rows, plan, run), self._seeds)
-        if self._stack and (
-            isinstance(rows, TableRows) or not rows.given.shape.parts
-        ):  # It takes one tensor.
+        has_one_input = isinstance(rows, TableRows) or not rows.given.shape.parts
+        if self._stack and has_one_input:
             stack = stack_outcomes(evaluator.stack_members(outcomes), rows, plan)
             if stack is not None:
                 outcomes.append(stack)

@@ -89,6 +89,11 @@ def test_a_sampler_that_lists_items_keeps_to_those(items, sampler):
     np.testing.assert_allclose(found, network().predict(X[[2, 5, 9]]), atol=1e-5)
 
 
+def test_a_list_of_batches_keeps_to_their_items():
+    found = network().predict(DataLoader(ITEMS, batch_sampler=[[9, 2], [5]]))
+    np.testing.assert_allclose(found, network().predict(X[[2, 5, 9]]), atol=1e-5)
+
+
 def test_a_collate_fn_that_sorts_by_length_does_not_move_the_rows():
     def by_length(items):
         return pad(sorted(items, key=lambda item: -len(item["ids"])))
