@@ -12,7 +12,16 @@ from torch import Tensor
 
 from kernwerk._errors import KernwerkError, list_some, suggestion, warn
 
-__all__ = ["Positive", "as_list", "check_settings", "list_some", "permutation", "validate_settings", "warn"]
+__all__ = [
+    "Positive",
+    "as_list",
+    "check_settings",
+    "is_one_hot",
+    "list_some",
+    "permutation",
+    "validate_settings",
+    "warn",
+]
 
 P = ParamSpec("P")
 R = TypeVar("R")
