@@ -91,11 +91,10 @@ def _flatten_metrics(splits: Mapping[str, Measured], shape: Shape) -> dict[str, 
         if split.baseline is not None:
             keys = [key for key in split.baseline.values if key.partition("/")[0] == main]
             metrics.update(entries(split.baseline, keys, f"{name}/baseline_"))
-        for attribute, groups in split.groups.items():
-            values = {label: each.values[main] for label, each in groups.items() if main in each.values}
-            metrics |= {f"{name}/{main}/{attribute}={label}": value for label, value in values.items()}
-            if values:
-                metrics[f"{name}/{main}_gap/{attribute}"] = max(values.values()) - min(values.values())
+        for attribute, groups, gap in _groups_with(main, split):
+            metrics |= {f"{name}/{main}/{attribute}={k}": each.values[main] for k, each in groups.items()}
+            if gap is not None:
+                metrics[f"{name}/{main}_gap/{attribute}"] = gap
         metrics[f"{name}/rows"] = split.rows
     if "source" not in splits:
         metrics |= {
@@ -169,24 +168,22 @@ def _results_by_output(evaluation: Evaluation, shape: Shape) -> Table:
     return Table("Results", [columns[i] for i in used], [[row[i] for i in used] for row in padded])
 
 
+def _groups_with(metric: str, split: Measured) -> Iterator[tuple[str, dict[str, Measured], float | None]]:
+    """Each attribute, its groups that have this metric, and the gap between them."""
+    for attribute, groups in split.groups.items():
+        known = {label: each for label, each in groups.items() if metric in each.values}
+        values = [each.values[metric] for each in known.values()]
+        yield attribute, known, max(values) - min(values) if values else None
+
+
 def _group_table(splits: Mapping[str, Measured], shape: Shape) -> list[Block]:
     main, rows = "accuracy" if shape.has_probabilities else "mse", list[_Cells]()
     for name in (name for name in ("validation", *TEST_SPLITS) if name in splits):
-        for attribute, groups in splits[name].groups.items():
-            known = {label: each for label, each in groups.items() if main in each.values}
-            for label, each in known.items():
-                rows.append(
-                    [
-                        name,
-                        attribute,
-                        label,
-                        each.rows,
-                        each.values[main],
-                        _round_error(each.errors.get(main)),
-                    ]
-                )
-            values = [each.values[main] for each in known.values()]
-            rows.append([name, attribute, "gap", None, max(values) - min(values) if values else None, None])
+        for attribute, groups, gap in _groups_with(main, splits[name]):
+            for label, each in groups.items():
+                error = _round_error(each.errors.get(main))
+                rows.append([name, attribute, label, each.rows, each.values[main], error])
+            rows.append([name, attribute, "gap", None, gap, None])
     note = "A gap is the highest value less the lowest. Chance alone opens one of a few standard errors."
     return (
         [Table("Each group", ["split", "attribute", "group", "rows", main, "±"], rows), Note(note)]
