@@ -12,7 +12,7 @@ nav:
       - Train under covariate shift: guides/covariate-shift.md
       - Predict several outputs: guides/multi-output.md
       - Find a Granger graph: guides/granger-graph.md
-      - lightning.md
+      - training.md
       - plugin-tutorial.md
   - Reference:
       - command-line.md
@@ -21,19 +21,19 @@ nav:
       - held-out-rows.md
       - models.md
       - hsic.md
-      - compare.md
+      - covariate-shift.md
       - adapting.md
       - matrix-kernels.md
       - vector-fields.md
       - granger.md
       - intervals.md
-      - run-folder.md
+      - runs.md
       - loggers.md
       - sweeps.md
       - devices.md
       - gpu.md
       - plugins.md
-      - python-api.md
+      - api.md
       - glossary.md
   - Background:
       - methods.md

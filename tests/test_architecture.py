@@ -7,7 +7,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PUBLIC = re.findall(r"^::: (.*)", (ROOT / "docs/python-api.md").read_text("utf-8"), re.MULTILINE)
+PUBLIC = re.findall(r"^::: (.*)", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
 
 
 def nodes(top):

@@ -85,7 +85,7 @@ def test_nothing_has_become_public_by_accident():
 
 
 def test_every_public_name_is_in_the_manual():
-    page = (Path(__file__).parents[1] / "docs/python-api.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[1] / "docs/api.md").read_text(encoding="utf-8")
     assert sorted(line[4:] for line in page.splitlines() if line.startswith("::: ")) == sorted(MODULES)
 
 

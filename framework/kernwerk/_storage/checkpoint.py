@@ -59,7 +59,7 @@ class AdaptationEntry(TypedDict):
 class Checkpoint(TypedDict):
     """The entries that predicting needs. A run's file also has those for resuming, such as Lightning's.
 
-    docs/run-folder.md describes each. `upgrade_model` makes this from a file of any format.
+    docs/runs.md describes each. `upgrade_model` makes this from a file of any format.
     """
 
     format_version: int
