@@ -3,12 +3,16 @@
 import re
 import shlex
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
 
 from kernwerk.__main__ import main
+from kernwerk._registry.catalogue import KINDS
+from kernwerk._registry.discovery import components
+from settings_tables import descriptions, with_tables
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
@@ -19,7 +23,7 @@ SHORTER = {
     "compare": ["trainer.max_steps=3", "trainer.devices=1", "seeds=1", "losses=[hsic]", "baselines=[ridge]"],
 }
 # Commands that start other processes, fetch data or need the reader's own files have only their keys checked.
-NOT_RUN = re.compile(r"launcher=|devices=|logger=wandb|experiment=|-m |path=(?!examples/)")
+NOT_RUN = re.compile(r"launcher=|devices=|logger=wandb|experiment=|-m |_target_=my|path=(?!examples/)")
 
 
 def page_id(page):
@@ -51,7 +55,7 @@ def test_the_examples_run(page, request, monkeypatch):
     if page.name == "gpu.md" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     for language, block in re.findall(r"```(python|bash)\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
-        run_commands(block) if language == "bash" else exec(block, dict(names))
+        run_commands(block) if language == "bash" else exec(block, names)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=page_id)
@@ -62,3 +66,25 @@ def test_links_lead_somewhere(page):
         if anchor and target.name != "api.md":  # MkDocs makes its headings, and checks them.
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], path
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
+def test_the_tables_of_settings_are_current(page):
+    text = page.read_text("utf-8")
+    assert text == with_tables(text), "Run python scripts/settings_tables.py"
+
+
+def test_every_setting_is_documented():
+    """In a docstring that the API reference shows, or by name on a page."""
+    manual = "".join(page.read_text("utf-8") for page in PAGES if page.parent.name == "docs")
+    modules = map(import_module, re.findall(r"^::: (.*)", manual, re.MULTILINE))
+    public = [getattr(module, name) for module in modules for name in module.__all__]
+    missing = [
+        f"{kind}={entry.name}: {setting}"
+        for kind in KINDS
+        for entry in components(kind).values()
+        for setting in entry.settings
+        if not (entry.cls in public and setting in descriptions(entry.cls))
+        and not re.search(rf"\b{setting}=|`({kind}\.)?{setting}`", manual)
+    ]
+    assert missing == []
