@@ -38,9 +38,6 @@ nav:
   - Background:
       - methods.md
       - results.md
-      - reproduction-hsic.md
-      - reproduction-matrix-kernels.md
-      - performance.md
       - architecture.md
 
 # Under --strict, each of these warnings fails the build.

@@ -1,6 +1,6 @@
-"""Runs Kernwerk beside its peers and controls, and writes the tables of the manual.
+"""Runs Kernwerk beside its peers and controls, and writes the tables of results.
 
-The sections named accuracy.* write docs/results.md, and the others docs/performance.md. Public data is read
+Each table goes where its markers are, in docs/results.md or scripts/benchmarks/*.md. Public data is read
 from the folder that KERNWERK_DATA names.
 
 On a quiet machine:  scripts/setup benchmark && .venv/bin/python scripts/benchmark.py [SECTION ...] [--quick]
@@ -10,8 +10,9 @@ import argparse
 from importlib import import_module
 
 from kernwerk import KernwerkError
-from pages import DOCS, Page
+from pages import DOCS, SCRIPTS, Page
 
+FILES = [DOCS / "results.md", *sorted(SCRIPTS.glob("benchmarks/*.md"))]
 SECTIONS = [
     "machine",
     "survey",
@@ -48,13 +49,12 @@ SECTIONS = [
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}")
-    parser.add_argument("--quick", action="store_true", help="small sizes, and the manual is left alone")
+    parser.add_argument("--quick", action="store_true", help="small sizes, and no file is changed")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()!r}; choose from {', '.join(SECTIONS)}")
+    page = Page() if options.quick else Page(*FILES)
     for section in options.sections or SECTIONS:
-        name = "results.md" if section.startswith("accuracy.") else "performance.md"
-        page = Page(None if options.quick else DOCS / name)
         try:
             import_module(f"benchmarks.{section}").run(page, options.quick)
         except ModuleNotFoundError as error:

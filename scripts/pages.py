@@ -1,40 +1,44 @@
-"""Puts measured tables and figures into the manual, between a pair of comments that name them."""
+"""Puts measured tables and figures into Markdown files, between a pair of comments that name them."""
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from kernwerk.report import Bars, Graph, HeatMap, Intervals, Lines, to_svg
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
+SCRIPTS = Path(__file__).resolve().parent
+DOCS = SCRIPTS.parent / "docs"
 
 
-@dataclass(frozen=True)
 class Page:
-    """With no `path`, as in a quick run, results are only printed."""
+    """The files that hold a script's results. With none, as in a quick run, results are only printed."""
 
-    path: Path | None
+    def __init__(self, *files: Path) -> None:
+        self.files = files
+        self._drawings: dict[str, str] = {}
 
     def put(self, name: str, text: str) -> None:
-        """Replace what stands between <!-- NAME --> and <!-- /NAME -->."""
+        """Replace what stands between <!-- NAME --> and <!-- /NAME -->, in the file that has them."""
         print(f"\n## {name}\n\n{text}", flush=True)
-        if self.path is None:
+        if not self.files:
             return
-        pattern = f"(<!-- {name} -->\n).*?(<!-- /{name} -->)"
-        old = self.path.read_text(encoding="utf-8")
-        new, count = re.subn(pattern, lambda found: f"{found[1]}{text}\n{found[2]}", old, flags=re.DOTALL)
-        if count != 1:
-            raise SystemExit(f"{self.path} must have one pair of <!-- {name} --> and <!-- /{name} -->.")
-        self.path.write_text(new, encoding="utf-8")
+        block = re.compile(f"(?<=<!-- {name} -->\n).*?(?=<!-- /{name} -->)", re.DOTALL)
+        places = [file for file in self.files for _ in block.findall(file.read_text("utf-8"))]
+        if len(places) != 1:
+            files = ", ".join(map(str, self.files))
+            raise SystemExit(f"Put one pair of <!-- {name} --> and <!-- /{name} --> into one of {files}.")
+        [file] = places
+        file.write_text(block.sub(lambda _: f"{text}\n", file.read_text("utf-8")), "utf-8")
+        for link, drawing in self._drawings.items():
+            if f"({link})" in text:
+                (file.parent / "figures").mkdir(exist_ok=True)
+                (file.parent / link).write_text(drawing, "utf-8")
 
     def figure(self, name: str, block: Lines | Bars | Intervals | HeatMap | Graph) -> str:
-        """Store figures/NAME.svg beside the page, and return the Markdown that shows it."""
-        drawing = to_svg(block)
-        if self.path is not None:
-            (self.path.parent / "figures").mkdir(exist_ok=True)
-            (self.path.parent / f"figures/{name}.svg").write_text(drawing, encoding="utf-8")
-        return f"![{block.title}](figures/{name}.svg)"
+        """Markdown that shows figures/NAME.svg, which `put` stores beside the file that gets it."""
+        link = f"figures/{name}.svg"
+        self._drawings[link] = to_svg(block)
+        return f"![{block.title}]({link})"
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[str | float | None]]) -> str:

@@ -1,4 +1,4 @@
-"""Reproduces the results of the two sources, and writes them into docs/.
+"""Reproduces the results of the two sources, and writes them into scripts/reproductions/*.md.
 
 .venv/bin/python scripts/reproduce.py [RESULT ...] [--quick] [--out DIR]
 
@@ -10,25 +10,21 @@ from importlib import import_module
 from pathlib import Path
 
 from kernwerk import KernwerkError
-from pages import DOCS, Page
+from pages import SCRIPTS, Page
 
-# Each result, and its page.
-RESULTS = {
-    **dict.fromkeys(["synthetic", "bike", "mnist"], "reproduction-hsic.md"),
-    **dict.fromkeys(["stocks", "caltech", "drosophila"], "reproduction-matrix-kernels.md"),
-}
+RESULTS = ["synthetic", "bike", "mnist", "stocks", "caltech", "drosophila"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("results", nargs="*", metavar="RESULT", help=f"any of {', '.join(RESULTS)}")
-    parser.add_argument("--quick", action="store_true", help="a small version, and the manual is left alone")
+    parser.add_argument("--quick", action="store_true", help="a small version, and no file is changed")
     parser.add_argument("--out", type=Path, default=Path("runs/reproduction"), metavar="DIR")
     options = parser.parse_args()
     if unknown := set(options.results) - set(RESULTS):
         parser.error(f"there is no result {unknown.pop()!r}; choose from {', '.join(RESULTS)}")
+    page = Page() if options.quick else Page(*SCRIPTS.glob("reproductions/*.md"))
     for name in options.results or RESULTS:
-        page = Page(None if options.quick else DOCS / RESULTS[name])
         folder = options.out / (f"{name}-quick" if options.quick else name)
         try:
             import_module(f"reproductions.{name}").run(page, folder, options.quick)

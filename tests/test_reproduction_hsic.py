@@ -8,14 +8,14 @@ import pytest
 from sklearn.linear_model import LinearRegression, Ridge
 
 from kernwerk_plugins.datasets import Bike, Synthetic
-from pages import DOCS, Page
+from pages import SCRIPTS, Page
 from reproductions import bike, mnist, synthetic
 
 
 @pytest.fixture
 def page(tmp_path):
-    """A copy of the manual's page, so that a table without a place in it fails the test."""
-    return Page(shutil.copyfile(DOCS / "reproduction-hsic.md", tmp_path / "page.md"))
+    """A copy of the page, so that a table without a place in it fails the test."""
+    return Page(shutil.copyfile(SCRIPTS / "reproductions/hsic.md", tmp_path / "page.md"))
 
 
 def arrays(split):
@@ -72,4 +72,4 @@ def test_every_loss_learns_upright_digits_and_suffers_on_rotated_ones(page, tmp_
     assert len(scores) == 3
     assert (scores["source/accuracy"] > 75).all()
     assert (scores["source/accuracy"] - scores["target/accuracy"]).between(10, 35).all()
-    assert f"| {scores['target/accuracy'].iloc[-1]:.1f} |" in page.path.read_text(encoding="utf-8")
+    assert f"| {scores['target/accuracy'].iloc[-1]:.1f} |" in page.files[0].read_text(encoding="utf-8")

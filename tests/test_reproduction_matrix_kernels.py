@@ -9,19 +9,19 @@ from scipy.spatial.distance import cdist
 
 from kernwerk import KernwerkError
 from kernwerk_plugins.matrix_kernel import MatrixKernelClassifier
-from pages import DOCS, Page
+from pages import SCRIPTS, Page
 from reproductions import caltech, caltech_kernels, drosophila, stocks, stocks_methods
 from reproductions.kept import folder_for, kept
 from reproductions.mrce import MRCE
 
-PAGE = "reproduction-matrix-kernels.md"
+PAGE = SCRIPTS / "reproductions/matrix-kernels.md"
 
 
 @pytest.fixture
 def reproduce(tmp_path):
     """Runs a quick reproduction into an emptied copy of its page, and gives that page's table rows."""
-    page = tmp_path / PAGE
-    markers = re.findall(r"<!-- \S+ -->\n", (DOCS / PAGE).read_text(encoding="utf-8"))
+    page = tmp_path / PAGE.name
+    markers = re.findall(r"<!-- \S+ -->\n", PAGE.read_text(encoding="utf-8"))
     page.write_text("".join(markers), encoding="utf-8")
 
     def run(module):
@@ -29,7 +29,7 @@ def reproduce(tmp_path):
         text = page.read_text(encoding="utf-8")
         figures = re.findall(r"\]\((figures/.*?)\)", text)
         assert figures
-        assert all((tmp_path / name).exists() and (DOCS / name).exists() for name in figures)
+        assert all((tmp_path / name).exists() and (PAGE.parent / name).exists() for name in figures)
         return {
             name: {row[0]: row[1:] for row in (line[2:-2].split(" | ") for line in body.splitlines())}
             for name, body in re.findall(r"<!-- ([a-z-]+) -->\n(.*?)<!--", text, re.DOTALL)
@@ -76,7 +76,7 @@ def test_drosophila_models_differ_and_beat_the_mean(real_data, reproduce):
 def test_a_missing_file_gives_one_line(module, tmp_path, monkeypatch):
     monkeypatch.setenv("KERNWERK_DATA", str(tmp_path))
     with pytest.raises(KernwerkError, match=r"\A\S+ was not found\. Get it from .* KERNWERK_DATA=DIR\.\Z"):
-        module.run(Page(None), tmp_path, quick=True)
+        module.run(Page(), tmp_path, quick=True)
 
 
 def test_what_caltech_lacks_is_named(tmp_path, monkeypatch):

@@ -1,1 +1,1 @@
-"""One module for each section of docs/performance.md, each with `run(page, quick)`."""
+"""One module for each section of scripts/benchmark.py, each with `run(page, quick)`."""

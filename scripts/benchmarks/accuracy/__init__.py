@@ -1,1 +1,1 @@
-"""One module for each section of docs/results.md, each with `run(page, quick)`."""
+"""The sections that measure accuracy, each with `run(page, quick)`."""
