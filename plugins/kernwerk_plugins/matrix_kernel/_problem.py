@@ -114,6 +114,8 @@ class TrainingData:
     is_default: bool = False
     #: Whether the terms must hold centroids in place of rows.
     on_centroids: bool = False
+    #: Whether the outliers in y have been clipped or warned of already.
+    is_screened: bool = False
     #: Whether the caller keeps the output kernel as a whole matrix, as a checkpoint does.
     stores_output_kernel: bool = False
     #: For messages: the outputs' names and units, and the user's numbers of the rows if those are known.

@@ -57,7 +57,7 @@ def prepare_targets(
     """Clip outliers or warn of them, and put curves into their basis. A resumed fit gives its `state`."""
     y, stored = data.y.double(), state or {}
     chooses_penalty = state is None and settings._given_penalties() is None
-    if data.labels is None and data.terms and (settings.robust or chooses_penalty):
+    if data.labels is None and data.terms and not data.is_screened and (settings.robust or chooses_penalty):
         y = screen_outliers(data, bool(settings.robust))
     variances = RowWeights.from_given(data.weights, y).variance(y)
 
