@@ -3,13 +3,13 @@
 import re
 import sys
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
 from decimal import Decimal
 from functools import cache, cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -104,10 +104,10 @@ _HAS_MARKS = re.compile("|".join(pattern for pattern, _ in _NUMBER_CLEANUP))
 _PLACEHOLDER, _DATE = re.compile(PLACEHOLDER), re.compile(DATE)
 _TIME = re.compile(rf"(?i)\d\d?[:.]\d\d([:.]\d\d(\.\d+)?)?({_HALF_DAY})?|(?=.*:){DURATION}")
 
-PROBED_CELLS = 50
+PROBED_CELLS, _PROBED_ROWS = 50, 32
 ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 
-_ISO = r"[0-9]{4}-[0-9]{2}-[0-9]{2}(?:[T ](?:[01][0-9]|2[0-3])(?::[0-9]{2}(?::[0-9]{2}(?:\.[0-9]+)?)?)?)?"
+ISO = r"[0-9]{4}-[0-9]{2}-[0-9]{2}(?:[T ](?:[01][0-9]|2[0-3])(?::[0-9]{2}(?::[0-9]{2}(?:\.[0-9]+)?)?)?)?"
 _TIME_OF_DAY = "([01]?[0-9]|2[0-4]):[0-9:.]*"
 _PIVOT = 69  # As in POSIX: 68 is 2068, and 69 is 1969.
 _TELLING_DAYS = 7  # So many are in order by chance once in 2,520 times.
@@ -116,6 +116,7 @@ TEXT = pa.large_string()
 _MAX_LABELS = 10_000  # More are identifiers or free text.
 
 Kind = Literal["empty", "missing", "number", "date", "word"]
+_Row = TypeVar("_Row")
 
 
 @dataclass
@@ -134,7 +135,7 @@ class TypedColumn:
 
     cells: pd.Series
     format: ColumnFormat
-    #: For plain numbers, which get their type at once: their text, and the spellings of their missing cells.
+    #: For plain numbers and dates, which get their type at once: their text, and how their gaps are spelt.
     written: pa.Array | None = None
     gaps: Collection[str] = ()
 
@@ -147,9 +148,8 @@ class TextColumn:
     """
 
     def __init__(self, written: pa.Array, codes: set[str], kind: str | None = None, was_text: bool = False):
-        encoded = pa.chunked_array(written.cast(TEXT)).combine_chunks().dictionary_encode()
         self.written, self._kind = written, kind
-        self.rows, self.distinct = encoded.indices.to_numpy(), encoded.dictionary
+        self.rows, self.distinct = _encode(pa.chunked_array(written.cast(TEXT)).combine_chunks())
         self.absent, is_na = among(self.distinct, _MISSING | codes), among(self.distinct, ["NA"])
         if is_na.any() and not was_text:
             others = self.distinct.filter(~self.absent & ~is_na)
@@ -233,6 +233,16 @@ class TextColumn:
 Column = TextColumn | TypedColumn
 
 
+def _encode(cells: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """Each cell's place among the distinct ones. If a sample has hardly any twice, all count as such."""
+    if len(cells) > 2 * _MAX_LABELS:
+        sample = cells.take(np.random.default_rng(0).choice(len(cells), _MAX_LABELS + 10, replace=False))
+        if len(pc.unique(sample)) > _MAX_LABELS:
+            return np.arange(len(cells)), cells
+    encoded = cells.dictionary_encode()
+    return encoded.indices.to_numpy(), encoded.dictionary
+
+
 def _is_season(cell: str) -> bool:
     """2009-10 among its like is two years, and no month."""
     return bool(re.fullmatch(r"\d{4}[-/]\d\d", cell)) and (int(cell[:4]) + 1) % 100 == int(cell[-2:])
@@ -301,7 +311,7 @@ class Dates:
 
     def __init__(self, cells: pa.Array) -> None:
         self.cells, self.parts, days = cells, list[pa.Array](), []
-        if not matches(cells, _ISO).all():
+        if not matches(cells, ISO).all():
             parts = pc.extract_regex(cells, f"^(?:{DATE})$").flatten()
             self.parts = [part.fill_null("").dictionary_encode() for part in parts]
             days = self.parts[0].dictionary.to_pylist()
@@ -439,6 +449,13 @@ def kinds_of(cells: list[str], codes: Collection[str] = ()) -> list[Kind]:
     return [kind_of(cell, codes) for cell in cells]
 
 
+def spaced(rows: Sequence[_Row]) -> Sequence[_Row]:
+    """Enough rows to show what kinds of cells most have. The steps are uneven, as tables have cycles."""
+    if len(rows) <= _PROBED_ROWS:
+        return rows
+    return [rows[int((k + k * k * 0.618 % 1) * len(rows) / _PROBED_ROWS)] for k in range(_PROBED_ROWS)]
+
+
 def format_cell(cell: object, decimal: str = ".") -> str:
     if not isinstance(cell, float | Decimal):
         return f"{cell}{STORED_DURATION}" if isinstance(cell, timedelta) else str(cell)
@@ -458,6 +475,11 @@ def among(cells: pa.Array, words: Collection[str]) -> np.ndarray:
 def is_bare(cells: pa.Array, above: str = " ") -> bool:
     """Whether all is ASCII above a character. The bytes tell far sooner than a search of each cell."""
     return all(each.min(initial=127) > ord(above) for each in bytes_of(cells))
+
+
+def holds(cells: pa.Array, characters: str) -> bool:
+    """Whether any cell may have one of these ASCII characters."""
+    return any((each == code).any() for each in bytes_of(cells) for code in characters.encode())
 
 
 def bytes_of(cells: pa.Array) -> list[np.ndarray]:

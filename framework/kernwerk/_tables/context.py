@@ -27,6 +27,8 @@ NO_CODES = ""
 AMBIGUOUS_NUMBER = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"
 OTHER_MARK = {".": ",", ",": "."}
 
+# Asking for the free memory takes longer than reading a table of this size.
+_BYTES_THAT_FIT = 1 << 20
 _SIGNS = {
     "comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "pipe": "|", "space": " ", "\\s+": " ",
     "point": ".", "apostrophe": "'", "none": "",
@@ -190,7 +192,7 @@ class Context:
         return int(free_memory(torch.device("cpu")) / 4)
 
     def check_size(self, size: int) -> None:
-        if size > self.max_size:
+        if size > _BYTES_THAT_FIT and size > self.max_size:
             raise KernwerkError(
                 f"holds more than {self.max_size / 1e9:.1f} GB, a quarter of the memory that is free for "
                 "this process. Save fewer rows or columns, or allow more memory."

@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import filterfalse
 from typing import Any, Literal
 
 import numpy as np
@@ -21,6 +22,7 @@ from kernwerk._tables.cells import (
     BOOLEANS,
     DURATION,
     FLAGGED,
+    ISO,
     ORDERS,
     PERIOD,
     PROBED_CELLS,
@@ -34,8 +36,8 @@ from kernwerk._tables.cells import (
     among,
     as_durations,
     as_numbers,
-    bytes_of,
     format_cell,
+    holds,
     kind_of,
     matches,
     number_pattern,
@@ -63,6 +65,7 @@ _KINDS: dict[str, Literal["boolean", "duration", "date"]] = {"b": "boolean", "m"
 _TRUTHS = BOOLEANS | {"1": True, "0": False, "1.0": True, "0.0": False, "yes": True, "no": False}
 
 _PLAIN, _AMBIGUOUS = re.compile(r"-?\d+([.,]\d*)?([eE][-+]?\d+)?"), re.compile(AMBIGUOUS_NUMBER)
+_ISO = re.compile(ISO)
 _EIGHTY = {"whole": 80, "fraction": 0.8}
 _SCALE_SLACK = 3
 
@@ -76,7 +79,7 @@ _RECENT_DAYS, _CALENDAR_STEPS, _MIN_STEPS = (32_874, 54_788), (1, 7, 28, 29, 30,
 
 
 def prepare_column(context: Context, name: str, cells: Any, is_text: bool = False) -> Column:
-    """Plain numbers and a typed column of the wanted kind are done. Any other is text, yet to be read."""
+    """Plain numbers and dates, and a typed column of the wanted kind, are done. Any other is still text."""
     known = context.record.get(name)
     kind = known.kind if known else None
     kind = "text" if is_text and kind != "boolean" else kind
@@ -87,42 +90,76 @@ def prepare_column(context: Context, name: str, cells: Any, is_text: bool = Fals
         written = str if kind == "text" and cells.dtype.kind != "f" else format_cell
         words = cells.astype(object).map(written, na_action="ignore").astype(object)
         cells = trim(pa.array(words, TEXT, from_pandas=True).fill_null(""))
+    for plain_kind, convert_plain in (("number", _to_plain_numbers), ("date", _to_plain_dates)):
+        if kind in (None, plain_kind) and (plain := convert_plain(context, name, cells)):
+            return plain
     if kind == "date":
         cells = pc.replace_substring_regex(cells, r"^([12]\d{3})(\d\d)(\d\d)$", r"\1-\2-\3")
-    plain = _to_plain_numbers(context, name, cells) if kind in (None, "number") else None
-    return plain or TextColumn(cells, context.codes_of(name), kind, bool(known and known.kind == "text"))
+    return TextColumn(cells, context.codes_of(name), kind, bool(known and known.kind == "text"))
 
 
-def _to_plain_numbers(
-    context: Context, name: str, cells: pa.Array, late_gaps: Collection[str] = ()
-) -> TypedColumn | None:
+def _to_plain_numbers(context: Context, name: str, cells: pa.Array) -> TypedColumn | None:
     """The quick way, where the first cells show the decimal mark, and Arrow casts all but the gaps."""
     codes, known = context.codes_of(name), context.record.get(name)
-    head = set(cells[:PROBED_CELLS].to_pylist())
-    gaps = {cell for cell in head if not _PLAIN.fullmatch(cell)} | {"", *late_gaps}
-    marks = {m for m in ".," if any(m in cell and not _AMBIGUOUS.fullmatch(cell) for cell in head - gaps)}
-    if head <= gaps or len(marks) > 1 or {kind_of(cell, codes) for cell in gaps} - {"empty", "missing"}:
-        return None
+    head, gaps = _probe(cells, _PLAIN, codes)
+    marks = {m for m in ".," if any(m in cell and not _AMBIGUOUS.fullmatch(cell) for cell in head)}
     decimal = min(marks, default=None)
+    if not head or len(marks) > 1 or (not decimal and holds(cells, "xX")):  # Arrow would read 0x1F as 31.
+        return None
     if decimal and (context.options.decimal == OTHER_MARK[decimal] or (known and known.thousands == decimal)):
         return None
-    is_gap = among(cells, gaps) if len(gaps) > 1 else pc.binary_length(cells).to_numpy() == 0
-    digits = pc.if_else(is_gap, None, cells) if is_gap.any() else cells
-    if decimal == ",":
-        digits = pc.replace_substring(pc.replace_substring(digits, ".", "?"), ",", ".")
-    if not decimal and any(np.any(each | 0x20 == ord("x")) for each in bytes_of(digits)):
-        return None  # Arrow would read 0x1F as 31.
-    try:
-        numbers = digits.cast(pa.float64() if decimal else pa.int64())
-    except pa.ArrowInvalid:  # There may be gaps that the first cells did not show.
-        odd = set(pc.unique(cells.filter(~matches(cells, _PLAIN.pattern)))[:PROBED_CELLS].to_pylist()) - gaps
-        are_gaps = {kind_of(cell, codes) for cell in odd} == {"missing"}
-        return _to_plain_numbers(context, name, cells, odd) if are_gaps and not late_gaps else None
-    values = np.require(numbers, requirements="W")  # Arrow's memory is read-only.
-    if not decimal and numbers.null_count and (np.abs(values) >= 2**53).any():
-        return None  # Beside a gap, these whole numbers have become floats, and were rounded.
+    values = _cast(cells, pa.float64() if decimal else pa.int64(), gaps, _PLAIN, codes, decimal == ",")
+    if values is None or (not decimal and values.dtype == float and (np.abs(values) >= 2**53).any()):
+        return None  # Beside a gap, such whole numbers have become floats, and were rounded.
     found = ColumnFormat("number", decimal=decimal, percent=context.options.percent)
     return TypedColumn(pd.Series(values, copy=False), found, cells, gaps)
+
+
+def _to_plain_dates(context: Context, name: str, cells: pa.Array) -> TypedColumn | None:
+    """The same for times such as 2024-01-31 12:00, without a zone."""
+    codes = context.codes_of(name)
+    head, gaps = _probe(cells, _ISO, codes)
+    gaps.update(filter(_ISO.fullmatch, codes))
+    values = _cast(cells, pa.timestamp("us"), gaps, _ISO, codes) if head - gaps else None
+    return (
+        None
+        if values is None
+        else TypedColumn(pd.Series(values, copy=False), ColumnFormat("date"), cells, gaps)
+    )
+
+
+def _probe(cells: pa.Array, plain: re.Pattern[str], codes: set[str]) -> tuple[set[str], set[str]]:
+    """Of the first cells, the plain ones and the gaps. There are no plain ones if some cell is neither."""
+    head = set(cells[:PROBED_CELLS].to_pylist())
+    gaps = {"", *filterfalse(plain.fullmatch, head)}
+    return head - gaps if all(kind_of(cell, codes) in ("empty", "missing") for cell in gaps) else set(), gaps
+
+
+def _cast(
+    cells: pa.Array,
+    to: pa.DataType,
+    gaps: set[str],
+    plain: re.Pattern[str],
+    codes: set[str],
+    comma: bool = False,
+) -> np.ndarray | None:
+    """The values, or None if some cell is neither plain nor a gap. Later kinds of gap are added to `gaps`."""
+    for is_first in (True, False):
+        is_gap = among(cells, gaps) if len(gaps) > 1 else pc.binary_length(cells).to_numpy() == 0
+        digits = pc.if_else(is_gap, None, cells) if is_gap.any() else cells
+        if comma:
+            digits = pc.replace_substring(pc.replace_substring(digits, ".", "?"), ",", ".")
+        with suppress(pa.ArrowInvalid):
+            return np.require(digits.cast(to), requirements="W")  # Arrow's memory is read-only.
+        odd = (
+            pc.unique(cells.filter(~matches(cells, plain.pattern)))[:PROBED_CELLS].to_pylist()
+            if is_first
+            else []
+        )
+        if {kind_of(cell, codes) for cell in {*odd} - gaps} != {"missing"}:
+            break
+        gaps.update(odd)
+    return None
 
 
 def convert(context: Context, columns: Mapping[str, Column]) -> dict[str, TypedColumn]:

@@ -21,11 +21,12 @@ from kernwerk._tables.cells import (
     TEXT,
     RawTable,
     among,
-    bytes_of,
+    holds,
     is_bare,
     kind_of,
     kinds_of,
     matches,
+    spaced,
     trim,
 )
 from kernwerk._tables.context import Context, Record
@@ -125,17 +126,17 @@ def _find_separator(lines: list[str], record: Record) -> str:
 
 def _score_separator(lines: list[str], sep: str) -> tuple[float, float] | None:
     """How much the lines look like a table with this separator, and the share of cells that are values."""
-    if not any(sep in line or (sep == " " and "\t" in line) for line in lines):
+    if sep not in (text := "".join(lines)) and not (sep == " " and "\t" in text):
         return None
     rows = [row for _, row in _split(lines, sep)]
     widths = Counter(len(row) for row in rows if len(row) > 1)
     if not widths or (widths.total() < len(rows) / 3 and len(rows[0]) == 1):
         return None
     width = max(widths, key=lambda w: (widths[w], w))
-    kinds = [kinds_of(row[:_CELLS]) for row in rows if len(row) == width]
-    cells = Counter(kind for row in kinds for kind in row)
+    first, *others = (row for row in rows if len(row) == width)
+    kinds = [kinds_of(row[:_CELLS]) for row in (first, *spaced(others))]
+    cells = Counter(kind for row in kinds[len(others) >= len(kinds) :] for kind in row)
     values = (cells["number"] + cells["date"]) / max(1, cells.total() - cells["empty"])
-    first = next(row for row in rows if len(row) == width)
     is_short_header = len(rows[0]) == width - 1 > 1 and kind_of(rows[0][-1]) == "word"
     named = ("number" not in kinds[0] or is_short_header) and not re.search("[;\t|]", "".join(first))
     return widths[width] / len(rows) + values / 2 + named / 2, values
@@ -148,7 +149,8 @@ def _split(lines: Iterable[str], sep: str, whole: bool = False) -> Iterator[tupl
     reader, before = csv.reader(lines, delimiter=sep, skipinitialspace=True), 0
     try:
         for row in reader:
-            yield before, [cell.strip().strip("\0\x1a\ufeff") for cell in row]
+            is_stripped = " " not in (text := "".join(row)) and text.isprintable()
+            yield before, row if is_stripped else [cell.strip().strip("\0\x1a\ufeff") for cell in row]
             before = reader.line_num
     except csv.Error as error:  # For a sample, the rows so far will do.
         if whole:
@@ -177,7 +179,7 @@ def _parse(body: TextIO, width: int, sample: list[str], context: Context) -> tup
     """Columns with a row for every line, and whether a lone quotation mark may have swallowed cells."""
     sep, others = context.sep, dict[int, list[str]]()
     # Arrow knows neither runs of blanks nor blanks before a quotation mark.
-    if sep == " " or re.search(f'(?m)(^|{re.escape(sep)}) +"', "".join(sample)):
+    if sep == " " or (' "' in (head := "".join(sample)) and re.search(f'(?m)(^|{re.escape(sep)}) +"', head)):
         lines = [*body]
         others = dict(enumerate(cells for _, cells in _split(lines, sep, whole=True)))
         is_ragged = len(others) < len(lines) or any(len(cells) != width for cells in others.values())
@@ -192,7 +194,7 @@ def _parse(body: TextIO, width: int, sample: list[str], context: Context) -> tup
         chunks.clear()
         if is_bare(cells):
             return cells
-        if any((each == ord("\n")).any() for each in bytes_of(cells)):
+        if holds(cells, "\n"):
             # What a lone mark opens starts as a cell ends.
             suspicions.append(matches(cells, f"(?s) ?[\n\\x{ord(sep):02x}].*").any())
         return trim(cells)

@@ -42,6 +42,7 @@ _ZIP = b"PK\x03\x04"
 _WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods")
 _WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_BLOCK_BYTES = 1 << 16
 _MAX_CHAOS = 0.2  # Above this, charset-normalizer by default takes a text for garbled.
 
 _PERCENT_STYLE = re.compile(rb'numFmtId="(9|10)"|formatCode="[^"]*%')
@@ -181,7 +182,7 @@ def _open_text(file: BinaryIO, context: Context) -> Iterator[TextIO]:
     """The training file's encoding takes the place of cp1252."""
     given, usual = context.options.encoding, context.record.encoding or "cp1252"
     try:
-        with io.TextIOWrapper(file, given or _detect_encoding(file.read(), usual, context)) as text:
+        with io.TextIOWrapper(file, given or _detect_encoding(file, usual, context)) as text:
             yield text
     except KernwerkError as error:  # Under a wrong encoding, any step may be the one that fails.
         if text.encoding in (given, "utf_8"):
@@ -195,7 +196,11 @@ def _open_text(file: BinaryIO, context: Context) -> Iterator[TextIO]:
         ) from error
 
 
-def _detect_encoding(data: bytes, usual: str, context: Context) -> str:
+def _detect_encoding(file: BinaryIO, usual: str, context: Context) -> str:
+    if all(block.isascii() and 0 not in block for block in iter(partial(file.read, _BLOCK_BYTES), b"")):
+        return "utf_8"
+    file.seek(0)
+    data = file.read()
     wide = _WIDE_ENCODINGS if b"\0" in data else []  # In these, every line end has a zero byte.
     found = from_bytes(data, cp_isolation=["utf_8", *wide, usual], threshold=100)
     # The library ranks by how much a text looks like prose, and so takes the − or ° of UTF-8 for cp1252.

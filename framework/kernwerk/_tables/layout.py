@@ -6,10 +6,10 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import filterfalse, islice, pairwise, zip_longest
+from functools import cached_property, partial
+from itertools import islice, pairwise, zip_longest
 from statistics import median, median_high
 from typing import Any
 
@@ -22,14 +22,16 @@ from kernwerk._tables.cells import (
     COMMENT,
     DITTOS,
     Column,
+    Kind,
     RawTable,
     TextColumn,
     TypedColumn,
     among,
-    is_bare,
+    holds,
     kind_of,
     kinds_of,
     matches,
+    spaced,
 )
 from kernwerk._tables.context import Context, ReadOptions, Record, listing
 
@@ -58,11 +60,17 @@ class Row:
     """A row's cells and their kinds. `before` is the number of lines above it."""
 
     def __init__(self, cells: list[str], before: int = 0, codes: Collection[str] = ()) -> None:
-        self.cells, self.before, self.kinds = cells, before, kinds_of(cells, codes)
-        self.filled, self.width = len(cells) - self.kinds.count("empty"), len(cells)
-        while self.width and self.kinds[self.width - 1] == "empty":
+        self.cells, self.before, self._codes = cells, before, codes
+        text, self.width = "".join(cells), len(cells)
+        bare = [cell.strip(",;") for cell in cells] if "," in text or ";" in text else cells
+        self.filled = len(bare) - bare.count("")
+        while self.width and not bare[self.width - 1]:
             self.width -= 1
         self.is_comment = bool(cells and _COMMENT.match(cells[0]))
+
+    @cached_property
+    def kinds(self) -> list[Kind]:
+        return kinds_of(self.cells, self._codes)
 
     def numerals(self) -> list[str]:
         return [cell for cell, kind in zip(self.cells, self.kinds, strict=True) if kind == "number"]
@@ -124,10 +132,13 @@ def find_layout(sample: list[tuple[int, list[str]]], context: Context) -> Layout
 
 
 def _value_columns(rows: list[Row]) -> set[int]:
-    columns = enumerate(zip_longest(*(row.kinds for row in rows)))
-    return {
-        i for i, kinds in columns if 2 * (kinds.count("number") + kinds.count("date")) > kinds.count("word")
-    }
+    """A few rows will do, unless some column is sparse in them, or mixed."""
+    for part in (spaced(rows), rows):
+        columns = zip_longest(*(row.kinds for row in part))
+        counts = [(kinds.count("number") + kinds.count("date"), kinds.count("word")) for kinds in columns]
+        if all(min(each) == 0 and 4 * max(each) > len(part) for each in counts):
+            break
+    return {i for i, (values, words) in enumerate(counts) if 2 * values > words}
 
 
 def _find_recorded_header(rows: list[Row], options: ReadOptions, record: Record) -> int | None:
@@ -222,7 +233,8 @@ def _is_numeric_header(row: Row, below: list[Row]) -> bool:
     if kinds["date", "number"] > kinds["date", "date"]:
         return True
     numbers = _numbers(row)
-    others = list(filter(None, map(_numbers, below))) if len(set(numbers)) == len(numbers) else []
+    may_name = len(set(numbers)) == len(numbers) and (numbers == sorted(numbers) or _are_years(numbers))
+    others = list(filter(None, map(_numbers, below))) if may_name else []
     if not numbers or not others:
         return False
     if _are_years(numbers):
@@ -319,25 +331,37 @@ def select_data(columns: list[pa.Array], layout: Layout, context: Context) -> Ra
     """The columns without the rows that are no data, and without empty unnamed columns at either side."""
     columns += [pa.repeat("", len(columns[0]))] * (len(layout.names or ()) - len(columns))
     lines = np.arange(len(columns[0])) + layout.start + 1
-    empty = np.stack([pc.binary_length(cells).to_numpy() == 0 for cells in columns])
-    for index in (0, -1):  # A spreadsheet pads rows with its own separator.
-        empty[index] |= among(pc.ascii_trim(columns[index], ",;"), [""])
-    keep = _find_data_rows(columns, lines, np.asarray(empty.all(axis=0)), layout, context)
+
+    def filled(rows: np.ndarray, indices: Iterable[int]) -> np.ndarray:
+        """Those of these rows that have something in one of these columns."""
+        empty = rows.copy()
+        for index in indices:
+            if not empty.any():
+                break
+            cells = columns[index]
+            if index in (0, len(columns) - 1) and holds(cells, ",;"):
+                cells = pc.ascii_trim(cells, ",;")  # A spreadsheet pads rows with its own separator.
+            empty &= pc.binary_length(cells).to_numpy() == 0
+        return rows & ~empty
+
+    blank = ~filled(np.ones(len(lines), bool), range(len(columns)))
+    keep = _find_data_rows(columns, lines, blank, layout, context)
     width = len(layout.names or ()) or round(median(len(row.cells) for row in layout.body))
-    surplus = (~empty[width:]).any(axis=0) & keep
+    surplus = filled(keep, range(width, len(columns)))
     if surplus.any():
         raise KernwerkError(
             f"has more cells than {'its header' if layout.names else 'usual'} in line {lines[surplus][0]}. "
             "Name every column, and quote cells that hold the separator, or set data.sep or data.skip."
         )
     names = layout.names or [f"column_{index + 1}" for index in range(width)]
-    used = np.flatnonzero([bool(layout.names and names[i]) or (~empty[i] & keep).any() for i in range(width)])
+    used = [i for i in range(width) if (layout.names and names[i]) or filled(keep, [i]).any()]
     span = slice(used[0], used[-1] + 1)
-    is_prefix = keep[: keep.sum()].all()  # A slice needs no copy.
-    cells = [each[: keep.sum()] if is_prefix else each.filter(keep) for each in columns[span]]
+    lines = lines[keep]
+    is_prefix = keep[: len(lines)].all()  # A slice needs no copy.
+    cells = [each[: len(lines)] if is_prefix else each.filter(keep) for each in columns[span]]
     if context.sep != " ":
-        _report_odd_rows(cells, lines[keep], layout, context)
-    return RawTable(names[span], cells, lines[keep], layout.names is not None)
+        _report_odd_rows(cells, lines, layout, context)
+    return RawTable(names[span], cells, lines, layout.names is not None)
 
 
 def _find_data_rows(
@@ -351,11 +375,11 @@ def _find_data_rows(
     for head in layout.heads if len(columns) > 1 or layout.value_columns else ():
         again = keep.copy()
         for name, cells in zip(head, columns, strict=False):
-            again &= among(cells, [name]) if name and again.any() else True
+            again &= pc.equal(cells, name).to_numpy(False) if name and again.any() else True
         repeated |= again
     _report_skip(context, lines[repeated], "the header again")
     keep &= ~repeated
-    if layout.value_columns:
+    if layout.value_columns and holds(columns[0], "#"):
         pattern = "(?s)#(?:[ a-z#].*)?" if 0 in layout.value_columns else "#(?: .*)?"
         marked = np.flatnonzero(keep & matches(columns[0], pattern)).tolist()
         comments = [row for row in marked if not _row(columns, row).count(layout.value_columns)[0]]
@@ -418,7 +442,7 @@ def _report_odd_rows(columns: list[pa.Array], lines: np.ndarray, layout: Layout,
     short = lines[np.isin(lines, [row.before + 1 for row in layout.body if len(row.cells) < usual])]
     if len(short):
         context.notes.append(f"Some rows, as in line {short[0]}, have fewer cells, and lack their last ones.")
-    for cells in filterfalse(is_bare, columns):
+    for cells in (cells for cells in columns if holds(cells, "\n")):
         broken = np.flatnonzero(pc.match_substring(cells, "\n").to_numpy(zero_copy_only=False))
         swallowed = broken[pc.count_substring(cells.take(broken), context.sep).to_numpy() > max(1, usual - 2)]
         if len(swallowed):
@@ -487,10 +511,18 @@ class _Search:
     def __init__(self, columns: list[np.ndarray], label: Callable[[int], str]) -> None:
         self.columns, self.length, self.label = columns, len(columns[0]), label
         self.sample = self.values(slice(None, None, 1 + self.length // _WINDOW))
-        low, self.centre, high = np.nanpercentile(self.sample, [25, 50, 75], axis=0)
+        low, self.centre, high = map(self._quantile, [np.sort(self.sample, 0)] * 3, (0.25, 0.5, 0.75))
         self.width, self.totals = 2 * (high - low), list[int]()
+        self._known: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         finite = (each if (is_finite := np.isfinite(each)).all() else each[is_finite] for each in columns)
         self.sums, self.counts = np.array([(each.sum(dtype=float), len(each)) for each in finite]).T
+
+    @staticmethod
+    def _quantile(ordered: np.ndarray, level: float) -> np.ndarray:
+        """Of sorted columns. NumPy's `nanquantile` takes as long as the whole search of a small table."""
+        place = level * np.maximum(np.isfinite(ordered).sum(0) - 1, 0)
+        low, high = (ordered[at.astype(int), np.arange(len(at))] for at in (np.floor(place), np.ceil(place)))
+        return low + place % 1 * (high - low)
 
     def values(self, rows: int | slice | np.ndarray) -> np.ndarray:
         """The finite numbers of these rows. A matrix of all rows would be a copy of the table."""
@@ -500,9 +532,11 @@ class _Search:
 
     def chance(self, row: int, *expected: np.ndarray, tries: int, names: str = _TOTAL) -> float:
         """That a row of data would be as close to one of these in each column. It is 1 if this row is not."""
-        cells = self.values(row)
-        is_round = np.rint(cells * _DIGITS) / _DIGITS == cells
-        unit = 10.0 ** -np.vstack([is_round, ~np.isnan(cells)]).argmax(0)
+        if row not in self._known:
+            cells = self.values(row)
+            is_round = np.rint(cells * _DIGITS) / _DIGITS == cells
+            self._known[row] = cells, 10.0 ** -np.vstack([is_round, ~np.isnan(cells)]).argmax(0)
+        cells, unit = self._known[row]
         miss = np.abs(cells - np.array(expected)).min(0)
         is_total = names == _TOTAL
         rounding = unit * np.where(is_total & (unit < 1), 1.5, 0.5)
@@ -531,7 +565,12 @@ class _Search:
         found, start, at, carried = {}, 0, 0, np.zeros(1)
         while at < len(rows):
             window = rows[at : at + _WINDOW]
-            terms = np.array([column[window] for column in self.columns], float)
+            low, high = sorted((window[0], window[-1]))
+            is_run = high - low < len(window)  # A slice is quicker than a list of positions.
+            terms = np.array(
+                [each[slice(low, high + 1) if is_run else window] for each in self.columns], float
+            )
+            terms = terms[:, ::-1] if is_run and low < window[0] else terms
             filled = np.isfinite(terms)
             terms[~filled] = 0
             sums = terms.cumsum(1)
@@ -556,7 +595,7 @@ class _Search:
         total, filled = self.sums - np.nansum(unused, 0), self.counts - np.isfinite(unused).sum(0)
         for count in range(1, min(_MAX_SUMMARIES, len(rows) - 2) + 1):
             cells = self.values(rows[-count])
-            total, filled = total - np.nan_to_num(cells), filled - ~np.isnan(cells)
+            total, filled = total - np.where(np.isnan(cells), 0, cells), filled - ~np.isnan(cells)
             chances = [self.chance(row, total, total / filled, tries=2) for row in rows[-count:]]
             if min(chances) < _DOUBTFUL or any(abs(row - rows[-1]) <= count for row in self.totals):
                 above = self.values(rows[:-count])

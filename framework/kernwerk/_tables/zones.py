@@ -58,7 +58,8 @@ def put_in_zone(
 
 
 def zone_of_column(times: pd.Series) -> str | None:
-    return getattr(times.dt.tz, "key", None) or zone_of(*_split_offsets(times))
+    zone = times.dt.tz
+    return None if zone is None else getattr(zone, "key", None) or zone_of(*_split_offsets(times))
 
 
 def zone_of(clock: pd.DatetimeIndex, offsets: pd.TimedeltaIndex) -> str | None:

@@ -64,3 +64,25 @@ def test_a_wide_file_comes_back_exactly_and_can_be_changed():
         found = read(part.to_csv(index=False).encode())
         assert found.equals(part)
         found.iloc[0, 0] = 0
+
+
+def test_late_gaps_codes_and_forms_among_plain_dates_are_read():
+    start = "at\n" + "2024-01-31 12:30\n" * 80
+    times = read(f"{start}NA\n9999-12-31\n2024-02-01\n".encode(), missing="9999-12-31")["at"]
+    assert times[79:].isna().tolist() == [False, True, True, False]
+    assert times.dropna().unique().tolist() == [pd.Timestamp(2024, 1, 31, 12, 30), pd.Timestamp(2024, 2, 1)]
+    assert read(f"{start}2 March 2024\n".encode())["at"].iloc[-1] == pd.Timestamp(2024, 3, 2)
+
+
+def test_a_long_column_of_names_keeps_its_repeats_and_gaps():
+    names = [*(f"name {number}" for number in range(25_000)), "name 7", "N/A", "name 7"]
+    frame = read(("name,n\n" + "".join(f"{name},1\n" for name in names)).encode())
+    assert frame["name"].fillna("N/A").tolist() == names
+    assert frame["name"].isna().sum() == 1
+
+
+def test_the_unit_of_a_sparse_column_is_no_data():
+    rows = "".join(f"site {number},{'7.5' if number == 500 else ''}\n" for number in range(900))
+    with pytest.warns(UserWarning, match="units"):
+        frame = read(f"site,rain\n,[mm]\n{rows}".encode())
+    assert frame["rain"].dropna().to_dict() == {500: 7.5}

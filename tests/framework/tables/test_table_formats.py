@@ -172,10 +172,10 @@ def test_an_archive_of_several_tables_is_refused():
 
 @pytest.mark.parametrize("name", ["t.csv", "t.gz", "t.parquet"])
 def test_what_would_not_fit_in_memory_is_refused(name, monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=40_000))
-    Path("t.csv").write_text("x\n" + "1\n" * 6000)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=8_000_000))
+    Path("t.csv").write_text("x\n" + "1\n" * 300_000)
     Path("t.gz").write_bytes(gzip.compress(Path("t.csv").read_bytes()))
-    pd.DataFrame({"x": [1] * 6000}).to_parquet("t.parquet")
+    pd.DataFrame({"x": [1] * 300_000}).to_parquet("t.parquet")
     with pytest.raises(KernwerkError, match="a quarter of the memory that is free"):
         read_table(name)
 
