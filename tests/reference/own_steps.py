@@ -122,6 +122,99 @@ class Rescales(Net):
         return super().error((batch[0] / 2, batch[1]))
 
 
+class Transforms(lightning.LightningModule):
+    """Its step fits `network` to a function of the targets, or a function of `network` to the targets."""
+
+    def __init__(self, how="plain", outputs=1):
+        super().__init__()
+        self.how, self.network = how, nn.Linear(3, outputs)
+        self.automatic_optimization = how != "manual"
+
+    def forward(self, x):
+        return self.network(x)
+
+    def training_step(self, batch, batch_idx):
+        x, y = (batch["x"], batch["y"]) if isinstance(batch, dict) else batch
+        loss = LOSSES[self.how](self.network, x, y)
+        if self.automatic_optimization:
+            return loss
+        self.optimizers().zero_grad()
+        self.manual_backward(loss)
+        return self.optimizers().step()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.1)
+
+
+LOSSES = {
+    "plain": lambda f, x, y: (f(x) - y).abs().mean() + f.weight.square().sum(),
+    "manual": lambda f, x, y: functional.mse_loss(f(x), y),
+    "log": lambda f, x, y: functional.mse_loss(f(x), y.log()),
+    "scaled": lambda f, x, y: functional.mse_loss(f(x), y / 1.05),
+    "standardised": lambda f, x, y: functional.mse_loss(f(x), (y - y.mean()) / y.std()),
+    "numpy": lambda f, x, y: functional.mse_loss(f(x), torch.from_numpy(np.log(y.numpy()))),
+    "softplus": lambda f, x, y: functional.mse_loss(functional.softplus(f(x)), y),
+    "inputs": lambda f, x, y: functional.mse_loss(f(x / 2), y),
+    "no_offset": lambda f, x, y: (f(x) - y).var(),
+    "classes": lambda f, x, y: functional.cross_entropy(f(x), y),
+    "by_hand": lambda f, x, y: -f(x).log_softmax(1).gather(1, y[:, None]).mean(),
+    "class_inputs": lambda f, x, y: functional.cross_entropy(f(x / 2), y),
+    "reversed": lambda f, x, y: functional.cross_entropy(f(x), 2 - y),
+    "from_one": lambda f, x, y: functional.cross_entropy(f(x), y - 1),
+    "flipped": lambda f, x, y: functional.binary_cross_entropy_with_logits(f(x), 1 - y),
+}
+
+
+class Validates(Transforms):
+    def validation_step(self, batch):
+        self.log("val_loss", functional.mse_loss(self(batch[0]), batch[1]))
+
+
+class Predicts(Transforms):
+    def __init__(self, how, gives, outputs=1):
+        super().__init__(how, outputs)
+        self.gives, self.factor = gives, 1
+
+    def on_fit_start(self):
+        self.factor = 2  # No checkpoint holds it.
+
+    def predict_step(self, batch, batch_idx):
+        return PREDICTIONS[self.gives](self, batch)
+
+
+PREDICTIONS = {
+    "forward": lambda net, batch: net(batch[0]),
+    "exp": lambda net, batch: net(batch[0]).exp(),
+    "exp_of_bare": lambda net, x: net(x).exp().squeeze(1).numpy(),
+    "exp_among_others": lambda net, b: {
+        "name": b["name"],
+        "y": b["y"],
+        "log": net(b["x"]),
+        "p": net(b["x"]).exp(),
+    },
+    "with_factor": lambda net, batch: net.factor * net(batch[0]).exp(),
+    "class": lambda net, batch: net(batch[0]).argmax(1),
+    "class_from_one": lambda net, batch: net(batch[0]).argmax(1) + 1,
+    "reversed": lambda net, batch: net(batch[0]).softmax(1).flip(1),
+    "text": lambda net, batch: [f"class {k}" for k in net(batch[0]).argmax(1)],
+}
+
+
+def amounts(named=False):
+    x = rows().tensors[0]
+    y = (1 + x[:, :1] / 2).exp()
+    return (
+        [{"x": a, "y": b, "name": "secret"} for a, b in zip(x, y, strict=True)]
+        if named
+        else TensorDataset(x, y)
+    )
+
+
+def classes(first=0):
+    x = rows().tensors[0]
+    return TensorDataset(x, x.argmax(1) + first)
+
+
 class Tunable(Net):
     batch_size = 32
 

@@ -279,6 +279,14 @@ class BatchLayout:
         return targets if targets.is_floating_point() else targets.double()
 
 
+def leaves_of(nested: Any, path: tuple[Key, ...] = ()) -> dict[tuple[Key, ...], Any]:
+    """The items of a batch or of a step's result, at any depth, by the keys that lead to them."""
+    items = _items_of(nested)
+    if items is None:
+        return {path: nested}
+    return {k: leaf for key, item in items.items() for k, leaf in leaves_of(item, (*path, key)).items()}
+
+
 def _items_of(batch: Any) -> dict[Key, Any] | None:
     """A container's items by key or position. A list of texts is no container, but a collated item."""
     if isinstance(batch, Inputs):

@@ -171,7 +171,7 @@ class ModuleAdapter(Model):
             inputs = inputs.map(
                 lambda x: x.squeeze(1) if self._form == "vector" else x.to(self._like().dtype)
             )
-        outputs, width = call_module(self.module, inputs), self.shape.n_outputs
+        outputs, width = self._call(inputs), self.shape.n_outputs
         if width == 1 and outputs.ndim == 1:
             outputs = outputs[:, None]
         if outputs.shape[1:] != (width,) or outputs.shape[0] != tensors_of(inputs)[0].shape[0]:
@@ -212,6 +212,9 @@ class ModuleAdapter(Model):
                 f"{type(self.module).__name__} must take {expected}, but gave: "
                 f"{' '.join(str(error).split()).removesuffix('.')}. {advice}".rstrip()
             ) from error
+
+    def _call(self, inputs: Tensor | Inputs) -> Tensor:
+        return call_module(self.module, inputs)
 
     def _choose_form(self, zeros: Inputs) -> None:
         """An embedding may want one index a sample as a vector, and a linear layer wants floats."""

@@ -12,12 +12,14 @@ from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
 from kernwerk._instantiate import targets_in
 from kernwerk._interfaces.data import Inputs, Key, Shape
-from kernwerk._interfaces.model import Model, ModelFactory, cast_model, device_of, restore
+from kernwerk._interfaces.model import Model, ModelFactory, ModuleAdapter, cast_model, device_of, restore
 from kernwerk._prediction.calibration import Calibration
 from kernwerk._prediction.corrections import Correction, Trend
+from kernwerk._prediction.predict_step import StepAdapter, StepEntry
 from kernwerk._prediction.tracing import call_for_any_rows, traceable
 from kernwerk._registry.components import build
 from kernwerk._registry.configs import objects_in
+from kernwerk._registry.objects import ModuleFactory
 from kernwerk._registry.stored import upgrade_model_config
 from kernwerk._storage.checkpoint import Checkpoint
 
@@ -33,8 +35,15 @@ _SHARED_KEYS = ("format_version", "shape", "encoding", "images", "target_columns
 def restore_model(checkpoint: Checkpoint, dtype: torch.dtype, given: Any, trust: bool) -> Model:
     """The stored weights in the `given` model, or without one in the model that the config describes."""
     factory = _stored_factory(checkpoint, trust) if given is None else build("model", given)
+    shape, step = Shape(**checkpoint["shape"]), cast(StepEntry | None, checkpoint.get("predict_step"))
     with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's random numbers.
-        model = cast_model(factory.for_restoring(Shape(**checkpoint["shape"])), dtype)
+        if step and isinstance(factory, ModuleFactory) and factory.cls is ModuleAdapter:
+            model: Model = StepAdapter(
+                shape, cast(nn.Module, factory.make(shape)), factory.feature_layer, step
+            )
+        else:
+            model = factory.for_restoring(shape)
+    model = cast_model(model, dtype)
     try:
         restore(model, checkpoint["model"])
     except RuntimeError as error:

@@ -219,7 +219,8 @@ class Pipeline:
                 return errors
         if trained is None:
             raise KernwerkError(
-                "This checkpoint holds no calibration for intervals. Repeat its train command with "
+                self.checkpoint.get("unmeasured")
+                or "This checkpoint holds no calibration for intervals. Repeat its train command with "
                 "resume=true to add one, or fit the model again."
             )
         if trained["rows"] == "train" and not self.shape.classification:

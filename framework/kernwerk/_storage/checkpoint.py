@@ -72,6 +72,9 @@ class Checkpoint(TypedDict):
     target_columns: tuple[str, ...]
     #: The fields of a `BatchLayout`, for data of the user's own.
     batch_layout: NotRequired[dict[str, Any] | None]
+    #: If a module predicts by its own `predict_step`: a `StepEntry`, and any reason why it has no intervals.
+    predict_step: NotRequired[dict[str, Any] | None]
+    unmeasured: NotRequired[str | None]
     dtype: str
     inputs: ScalerEntry
     targets: ScalerEntry

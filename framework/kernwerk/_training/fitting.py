@@ -36,7 +36,6 @@ from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Run
 from kernwerk._prediction.calibration import synthesise_outputs
 from kernwerk._prediction.corrections import Offset, Trend
-from kernwerk._prediction.modules import restore_model
 from kernwerk._prediction.pipeline import describe_preprocessing
 from kernwerk._prediction.predictor import Predictor, pipeline_of
 from kernwerk._registry.components import build
@@ -201,23 +200,21 @@ def fit_prepared(
 
 
 def complete_trained(
-    weights: dict[str, Any],
+    model: Model,
     steps: int,
+    entries: dict[str, Any],
     data: PreparedData,
-    parts: Components,
+    solver: Solver,
     options: TrainerOptions,
     run: Run,
 ) -> Fitted:
-    """Build a model from weights that other code has trained, and calibrate it."""
+    """Calibrate a model that other code has trained. Its checkpoint gets these further `entries`."""
     from kernwerk._training.loop import TrainingResult
 
-    metadata, device = _checkpoint_metadata(data, run) | {"trend": None}, options.devices.local
-    model = restore_model(cast(Any, metadata | {"model": weights}), data.dtype, parts.factory, trust=True)
-    samples = data.standardise("train", device)
+    metadata, device = _checkpoint_metadata(data, run) | entries | {"trend": None}, options.devices.local
+    samples, extras = data.standardise("train", device), Extras.NONE if entries["unmeasured"] else Extras.ALL
     trained = TrainingResult(model.to(device), {"steps": steps}, [], samples.sample(run.seed, run.ranks), {})
-    return _complete(
-        _Fit(parts.loss, parts.solver, metadata, data, samples, options, run, Extras.ALL, None), trained
-    )
+    return _complete(_Fit(Loss(), solver, metadata, data, samples, options, run, extras, None), trained)
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ import random
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,10 @@ from pytorch_lightning.callbacks import Timer
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.data import IterableDataset
-from torch.utils.hooks import RemovableHandle
 
 from kernwerk._data.dataset import defines, is_data_module
 from kernwerk._data.lazy import Samples
-from kernwerk._data.reading import CPU
+from kernwerk._data.reading import CPU, seeded
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.task import Run
@@ -49,6 +49,8 @@ from kernwerk.utils import warn
 
 # Only a checkpoint between two epochs resumes exactly. An epoch that takes longer is also saved on its way.
 _LONG_EPOCH_SECONDS = 600.0
+# So many batches are kept to see what the steps do with them.
+_BATCHES = 4
 # The entries of a checkpoint that stay of use without some of their items.
 _DIVISIBLE = ("state_dict", "callbacks", "hyper_parameters", "datamodule_hyper_parameters")
 
@@ -60,11 +62,8 @@ class Outcome:
     curves: dict[str, tuple[list[float], list[float]]]
     #: What `test_step` has logged.
     tested: dict[str, float]
-    #: A step was seen to call `forward` with other tensors than its batch's.
-    changes_inputs: bool
-    is_stream: bool
-    #: The positions in a tuple batch of the tensors that a step gave `forward`, where that is certain.
-    input_places: tuple[int, ...]
+    #: A few training batches, or none of a stream.
+    batches: list[Any]
 
 
 def fit_and_test(
@@ -77,9 +76,9 @@ def fit_and_test(
 ) -> Outcome:
     """`batches` is a data module, a loader, or None if the module has loaders. Checkpoints get `metadata`."""
     _check_checkpoint_keys(module, metadata)
-    history, inputs, package = _History(), _InputCheck(), package_of(module)
+    history, package = _History(), package_of(module)
     saving, resume = _OwnCheckpoint(run, history, metadata), resume_from and _OwnResume(resume_from)
-    builtin = [KeepSigterm(), *([resume] if resume else []), history, inputs, saving]
+    builtin = [KeepSigterm(), *([resume] if resume else []), history, saving]
     datamodule, loader = (batches, None) if is_data_module(batches) else (None, batches)
     began_at = resume_from["training"]["position"] if resume_from else (0, 0)
     with isolate_trainer(run.ranks), resume.ckpt_path(module) if resume else nullcontext() as ckpt_path:
@@ -97,10 +96,8 @@ def fit_and_test(
             if history.position != began_at:
                 saving.save(trainer)  # Only now, since a callback may set the weights when training ends.
             steps = trainer.global_step  # A `BatchSizeFinder` resets it while testing.
-            tested = _test(trainer, module, datamodule)
-    loaders = _leaves(trainer.train_dataloader)
-    is_stream = any(isinstance(getattr(each, "dataset", None), IterableDataset) for each in loaders)
-    return Outcome(steps, history.curves, tested, inputs.are_changed, is_stream, inputs.places)
+            shown = _first_batches(trainer, module)  # Testing makes the Trainer forget their loader.
+            return Outcome(steps, history.curves, _test(trainer, module, datamodule), shown)
 
 
 def _own_arguments(options: TrainerOptions, run: Run, epochs_done: int) -> dict[str, Any]:
@@ -153,13 +150,18 @@ def _for_step(data: PreparedData, batch: Split) -> Split:
     return replace(ready, targets=batch.targets) if data.shape.classification else ready
 
 
-def _leaves(nested: Any) -> Iterator[Any]:
-    """The items of a batch, or the loaders of a collection."""
-    if isinstance(nested, Mapping | list | tuple):
-        for part in nested.values() if isinstance(nested, Mapping) else nested:
-            yield from _leaves(part)
-    else:
-        yield nested
+def _loaders(trainer: Trainer) -> list[Any]:
+    return trainer.fit_loop._combined_loader.flattened  # type: ignore[union-attr]
+
+
+def _first_batches(trainer: Trainer, module: Any) -> list[Any]:
+    """A few training batches as a step gets them, on the CPU."""
+    datasets = (getattr(each, "dataset", None) for each in _loaders(trainer))
+    if any(isinstance(each, IterableDataset) for each in datasets):
+        return []
+    with seeded(0):
+        drawn = map(trainer.precision_plugin.convert_input, islice(trainer.train_dataloader or (), _BATCHES))
+        return [module._apply_batch_transfer_handler(module._on_before_batch_transfer(b), CPU) for b in drawn]
 
 
 # Watching
@@ -204,65 +206,6 @@ class _History(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         return {"curves": self.curves, "position": self.position}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        vars(self).update(state_dict)
-
-
-class _InputCheck(Callback):
-    """Sees whether the first steps call `forward` with their batch's own tensors, as `predict` would.
-
-    Validation has the last word, since a training step may augment its inputs.
-    """
-
-    def __init__(self) -> None:
-        self._changed: dict[str, bool] = {}
-        self.places: tuple[int, ...] = ()
-        self._hooks: list[RemovableHandle] = []
-
-    @property
-    def are_changed(self) -> bool:
-        return self._changed.get("validation", self._changed.get("train", False))
-
-    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
-        if index == 0:
-            self._watch("train", module, batch)
-
-    def on_validation_batch_start(
-        self, trainer: Trainer, module: Any, batch: Any, index: int, *_: Any
-    ) -> None:
-        if index == 0:
-            self._watch("validation", module, batch)
-
-    def on_train_batch_end(self, *_: Any) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-
-    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        self.on_train_batch_end()
-
-    def _watch(self, stage: str, module: Any, batch: Any) -> None:
-        if stage not in self._changed:
-            given = [each.flatten().clone() for each in _leaves(batch) if isinstance(each, Tensor)]
-            hook = torch.compiler.disable(partial(self._compare, stage, given))
-            self._hooks.append(module.register_forward_pre_hook(hook, with_kwargs=True))
-            if isinstance(batch, tuple | list):
-                hook = torch.compiler.disable(partial(self._locate, batch))
-                self._hooks.append(module.register_forward_pre_hook(hook, with_kwargs=True))
-
-    def _locate(self, batch: Sequence[Any], module: Any, passed: tuple[Any, ...], named: Any) -> None:
-        places = [[place for place, part in enumerate(batch) if part is each] for each in passed]
-        if not named and all(len(each) == 1 for each in places):
-            self.places = tuple(each[0] for each in places)
-
-    def _compare(self, stage: str, given: list[Tensor], module: Any, *arguments: Any) -> None:
-        passed = [each.flatten() for each in _leaves(arguments) if isinstance(each, Tensor)]
-        if passed and given:
-            is_same = all(any(each.equal(other.to(each)) for other in given) for each in passed)
-            self._changed[stage] = self._changed.get(stage, True) and not is_same
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"_changed": self._changed, "places": self.places}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         vars(self).update(state_dict)
@@ -368,7 +311,7 @@ def _as_builtin(value: Any) -> Any:
 
 def _generators(trainer: Trainer) -> list[torch.Generator]:
     """torch's own, and those that the training loaders were given."""
-    loaders = [*_leaves(trainer.train_dataloader)]
+    loaders = _loaders(trainer)
     owners = *loaders, *(getattr(each, "sampler", None) for each in loaders)
     found = [torch.default_generator, *(getattr(each, "generator", None) for each in owners)]
     device = trainer.strategy.root_device

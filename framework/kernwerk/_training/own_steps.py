@@ -1,7 +1,7 @@
 """The task `train` for a LightningModule that has its own `training_step`.
 
 `try_module` shows whether a run has one, and `train_own_steps` has the steps. The module trains as under
-a Trainer of the user's. Only then does the run try whether its `forward` makes a `Predictor`.
+a Trainer of the user's. Only then does the run try whether it makes a `Predictor`.
 """
 
 import math
@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -23,9 +23,11 @@ from kernwerk._data.scaling import Scaler
 from kernwerk._errors import KernwerkError
 from kernwerk._instantiate import missing_arguments
 from kernwerk._interfaces.loss import Loss
-from kernwerk._interfaces.model import ModelFactory
+from kernwerk._interfaces.model import Model, ModelFactory
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Result, Run
+from kernwerk._prediction.modules import restore_model
+from kernwerk._prediction.predict_step import StepEntry
 from kernwerk._registry.configs import expand, flatten, name_of
 from kernwerk._registry.discovery import installed
 from kernwerk._registry.objects import ModuleFactory
@@ -35,6 +37,7 @@ from kernwerk._storage.folder import CHECKPOINT
 from kernwerk._training.evaluation import evaluate
 from kernwerk._training.fitting import Components, complete_trained
 from kernwerk._training.options import TrainerOptions, bounded_parameters
+from kernwerk._training.own_outputs import choose_output, input_places
 from kernwerk._training.preparation import PreparedData, latest_rows, prepare
 from kernwerk._training.refitting import Fitted
 from kernwerk._training.report import make_result
@@ -134,9 +137,10 @@ def train_own_steps(
         fitted, reason = None, _objection(module, outcome)
         if reason is None:
             try:
-                pinned.infer_inputs(outcome.input_places)
+                shown = ranks.first(outcome.batches)
+                pinned.infer_inputs(input_places(module, shown[0]))
                 data = data or _prepare_as_it_is(stack.enter_context(open_source()), parts, options, run)
-                fitted = _make_predictor(data, parts, outcome, options, run)
+                fitted = _make_predictor(module, replace(outcome, batches=shown), data, parts, options, run)
             except Exception as error:  # The model is trained, and its run must not fail for this.
                 reason = f"{str(wrap_user_error(error, 'Calling it')).removesuffix('.')}."
         refusal = reason and f"Kernwerk cannot predict with {name}. {reason} {_how_to_open(name)}"
@@ -147,15 +151,11 @@ def train_own_steps(
         # 4. Report what it has logged, and how it predicts.
         title = f"{name} on {'its own data' if source is module else name_of(run.config['data'])}"
         logged = _logged_result(f"{title}, trained by its own steps", outcome)
-        if fitted is None or data is None:
+        if fitted is None or data is None or fitted.content["unmeasured"]:
             if parts.metrics:
-                warn(f"metrics.{min(parts.metrics)} was not measured, since that needs predictions.")
-            return replace(logged, notes=[str(refusal)])
+                warn(f"metrics.{min(parts.metrics)} was not measured, since that needs predicted targets.")
+            return replace(logged, notes=[fitted.content["unmeasured"] if fitted else str(refusal)])
         measured = make_result(title, fitted, data, evaluate(fitted, data, parts.metrics, run), parts.solver)
-        if defines(module, "predict_step"):
-            measured.notes.append(
-                f"Kernwerk predicts with {name}.forward, and does not call its predict_step."
-            )
         blocks = [*logged.blocks, measured.summary, *measured.blocks]
         return replace(logged, metrics=measured.metrics | logged.metrics, blocks=blocks, notes=measured.notes)
 
@@ -261,13 +261,13 @@ def _how_to_open(name: str) -> str:
 
 
 def _objection(module: nn.Module, outcome: "Outcome") -> str | None:
-    """What shows, without a pass over the data, that `forward` does not map its inputs to predictions."""
-    if not defines(module, "forward"):
-        return "It has no forward."
-    if outcome.is_stream:
+    """What shows, without a pass over the data, that the module does not map inputs to predictions."""
+    if not (defines(module, "forward") or defines(module, "predict_step")):
+        return "It has neither a forward nor a predict_step."
+    if not outcome.batches:
         return "Its data is a stream, which may have no end."
-    if outcome.changes_inputs or any(defines(module, hook) for hook in BATCH_HOOKS):
-        return "It changes a batch's inputs before they reach forward."
+    if any(defines(module, hook) for hook in BATCH_HOOKS):
+        return "Its hooks change a batch before a step gets it."
     return None
 
 
@@ -288,14 +288,29 @@ def _prepare_as_it_is(data: Data, parts: Components, options: TrainerOptions, ru
 
 
 def _make_predictor(
-    data: PreparedData, parts: Components, outcome: "Outcome", options: TrainerOptions, run: Run
+    module: nn.Module,
+    outcome: "Outcome",
+    data: PreparedData,
+    parts: Components,
+    options: TrainerOptions,
+    run: Run,
 ) -> Fitted:
     """From the checkpoint and a new module, as `load` will."""
     stored = run.ranks.on_first(lambda: read_checkpoint(run.folder)["state_dict"])
-    weights = {f"module.{name}": value for name, value in stored.items()}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*already saved during checkpointing")  # It was said before.
-        return complete_trained(weights, outcome.steps, data, replace(parts, loss=Loss()), options, run)
+    weights = {"model": {f"module.{k}": value for k, value in stored.items()}, "shape": asdict(data.shape)}
+
+    def restore(step: StepEntry | None) -> Model:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*already saved during checkpointing")  # It was said before.
+            return restore_model(cast(Any, weights | {"predict_step": step}), data.dtype, parts.factory, True)
+
+    if run.ranks.count > 1:  # Each rank's buffers have followed its own last batch.
+        module.load_state_dict(stored, strict=False)
+    with run.ranks.failing_together():
+        output = choose_output(module, outcome.batches, data, restore, run)
+    output = run.ranks.first(output)
+    entries = {"predict_step": output.step, "unmeasured": output.unmeasured}
+    return complete_trained(restore(output.step), outcome.steps, entries, data, parts.solver, options, run)
 
 
 # The report

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import torch
 
-from kernwerk import KernwerkError, load
+from kernwerk import KernwerkError, KernwerkWarning, load
 from reference import own_steps as project
 from reference.processes import output_of, started
 
@@ -133,7 +133,7 @@ def test_a_table_comes_standardised_and_predict_undoes_that(kernwerk, table, tar
 @pytest.mark.parametrize(
     ("overrides", "reason"),
     [
-        (f"{NET.replace('Net', 'Rescales')} {ROWS}", "changes a batch's inputs"),
+        (f"{NET.replace('Net', 'Rescales')} {ROWS}", "does not compare the output of forward"),
         (f"{NET} data._target_=reference.own_steps.Stream", "a stream"),
         (f"{NET} model.inputs=64 model.outputs=11", "one output for each class"),
     ],
@@ -144,6 +144,90 @@ def test_a_forward_that_gives_no_predictions_is_not_taken_for_one(kernwerk, over
     assert "train/rows" not in run.metrics
     with pytest.raises(KernwerkError, match=f"{reason}.*load_from_checkpoint"):
         load(run.folder, trust=True)
+
+
+def trained(kernwerk, name, data, settings, epochs=8):
+    """The run, and the outputs of its bare network for the training inputs."""
+    words = f"{NET.replace('Net', name)} data._target_=reference.own_steps.{data} solver.batch_size=16"
+    run = kernwerk(words, *(f"model.{each}" for each in settings.split()), f"trainer.max_epochs={epochs}")
+    stored = weights(run.folder)
+    return run, project.rows().tensors[0] @ stored["network.weight"].T + stored["network.bias"]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "settings"),
+    [
+        *(
+            ("Transforms", "amounts", f"how={how}")
+            for how in ("log", "scaled", "standardised", "numpy", "softplus", "inputs", "no_offset")
+        ),
+        ("Validates", "amounts", "how=log"),
+        ("Transforms", "classes", "how=reversed outputs=3"),
+        ("Transforms", "classes", "how=class_inputs outputs=3"),
+        ("Transforms", "signs data.task=multilabel", "how=flipped"),
+        ("Predicts", "classes", "how=reversed gives=class outputs=3"),
+        ("Predicts", "amounts", "how=log gives=with_factor"),
+    ],
+)
+def test_an_output_on_another_scale_is_not_taken_for_the_target(kernwerk, name, data, settings):
+    run, _ = trained(kernwerk, name, data, settings, epochs=3)
+    assert run.metrics == {"solver/steps": 18}
+    with pytest.raises(KernwerkError, match="predict_step"):
+        load(run.folder, trust=True)
+
+
+@pytest.mark.parametrize(("name", "how"), [("Transforms", "plain"), ("Transforms", "manual")])
+def test_the_steps_show_the_scale_of_a_model_that_has_learned_nothing(kernwerk, name, how):
+    run, outputs = trained(kernwerk, name, "rows", f"how={how}", epochs=1)
+    assert run.metrics["train/mse"] == pytest.approx(
+        (outputs - project.rows().tensors[1]).square().mean().item()
+    )
+
+
+@pytest.mark.parametrize(
+    ("data", "gives"),
+    [("amounts", "exp"), ("amounts", "exp_of_bare"), ("amounts data.named=true", "exp_among_others")],
+)
+def test_metrics_intervals_and_predictions_are_those_of_predict_step(kernwerk, data, gives):
+    run, outputs = trained(kernwerk, "Predicts", data, f"how=log gives={gives}", epochs=1)
+    (x, y), predictor = project.amounts().tensors, load(run.folder, trust=True)
+    np.testing.assert_allclose(predictor.scores(x), outputs.exp(), rtol=1e-5)
+    assert run.metrics["train/mse"] == pytest.approx((outputs.exp() - y).square().mean().item(), rel=1e-5)
+    with pytest.warns(KernwerkWarning, match="training rows"):
+        low, high = predictor.predict_interval(x)
+    assert 0.85 < np.mean((low <= y[:, 0].numpy()) & (y[:, 0].numpy() <= high)) < 1
+    assert b"secret" not in (run.folder / "model.ckpt").read_bytes()
+    given = load(run.folder, model=project.Predicts("log", gives))
+    np.testing.assert_allclose(given.to_module()(x), outputs.exp(), rtol=1e-5)
+
+
+def test_a_predict_step_on_another_scale_predicts_but_is_not_measured(kernwerk):
+    run, outputs = trained(kernwerk, "Predicts", "amounts", "how=log gives=forward")
+    x, predictor = project.rows().tensors[0], load(run.folder, trust=True)
+    assert run.metrics == {"solver/steps": 48}
+    np.testing.assert_allclose(predictor.scores(x), outputs, atol=1e-6)
+    with pytest.raises(KernwerkError, match="has no intervals"):
+        predictor.predict_interval(x)
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "settings", "expected"),
+    [
+        ("Transforms", 0, "how=by_hand", lambda best: best),
+        ("Predicts", 0, "how=classes gives=class", lambda best: best),
+        ("Predicts", 0, "how=classes gives=text", lambda best: best),
+        ("Predicts", 0, "how=reversed gives=reversed", lambda best: 2 - best),
+        ("Predicts", 1, "how=from_one gives=class_from_one", lambda best: best + 1),
+    ],
+)
+def test_a_classifier_predicts_the_classes_of_the_data(kernwerk, name, first, settings, expected):
+    run, outputs = trained(kernwerk, name, f"classes data.first={first}", f"{settings} outputs=3", epochs=3)
+    x, predictor = project.rows().tensors[0], load(run.folder, trust=True)
+    assert predictor.predict(x).tolist() == expected(outputs.argmax(1)).tolist()
+    assert run.metrics["train/accuracy"] > 0.8
+    assert ("predicts with Predicts.forward" in run.err) == ("text" in settings)
+    if "how=classes" in settings:  # The scores behind the classes are kept.
+        np.testing.assert_allclose(predictor.scores(x), outputs, atol=1e-6)
 
 
 @pytest.mark.parametrize(
