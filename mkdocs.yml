@@ -7,38 +7,28 @@ theme:
   features: [content.code.copy, navigation.sections, search.highlight]
 
 nav:
-  - Home: index.md
+  - Start: index.md
   - Guides:
-      - Train under covariate shift: guides/covariate-shift.md
-      - Predict several outputs: guides/multi-output.md
-      - Find a Granger graph: guides/granger-graph.md
-      - training.md
-      - plugin-tutorial.md
-  - Reference:
-      - command-line.md
-      - data.md
-      - tables.md
-      - held-out-rows.md
-      - models.md
-      - hsic.md
       - covariate-shift.md
-      - adapting.md
+      - hsic.md
       - matrix-kernels.md
-      - vector-fields.md
       - granger.md
-      - intervals.md
+      - guides/covariate-shift.md
+      - guides/multi-output.md
+      - guides/granger-graph.md
+      - adapting.md
+      - vector-fields.md
+  - Framework:
+      - data.md
+      - training.md
+      - command-line.md
       - runs.md
-      - loggers.md
-      - sweeps.md
       - devices.md
-      - gpu.md
       - plugins.md
-      - api.md
-      - glossary.md
-  - Background:
+  - Reference:
       - methods.md
       - results.md
-      - architecture.md
+      - api.md
 
 # Under --strict, each of these warnings fails the build.
 validation:

@@ -7,6 +7,7 @@ component, as in `solver=gradient`, or the import path of a class or function. N
 import inspect
 import json
 import re
+from ast import literal_eval
 from pkgutil import resolve_name
 from typing import Any
 
@@ -44,10 +45,19 @@ def settings_table(source: str, *names: str) -> str:
         }
     meanings = descriptions(owner)
     names = names or tuple(name for name in defaults if name in meanings)
-    rows = [(f"`{prefix}{name}`", defaults[name], meanings[name].replace("|", "\\|")) for name in names]
+    rows = [(f"`{prefix}{name}`", defaults[name], _as_cell(meanings[name], bool(kind))) for name in names]
     return "".join(
         f"| {' | '.join(row)} |\n" for row in [("Setting", "Default", "Meaning"), ["---"] * 3, *rows]
     )
+
+
+def _as_cell(text: str, is_override: bool) -> str:
+    """Quoted values become code, which on the command line has no quotes and spells None as null."""
+    if is_override:
+        text = re.sub(r"\b(None|True|False)\b", lambda word: _as_override(literal_eval(word[1])), text)
+    quoted = r"`\1`" if is_override else r'`"\1"`'
+    parts = re.split(r"(`.*?`)", text.replace("|", "\\|"))
+    return "".join(part if part.startswith("`") else re.sub(r'"([^"]+)"', quoted, part) for part in parts)
 
 
 def _as_override(value: Any) -> str:

@@ -1,6 +1,7 @@
 """The examples of the README and of docs/, in the order in which a page gives them."""
 
 import re
+import runpy
 import shlex
 import shutil
 from importlib import import_module
@@ -16,8 +17,9 @@ from settings_tables import descriptions, with_tables
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
-# The tutorial needs its own package installed, and has its own test.
-RUNNABLE = [page for page in PAGES if page.name != "plugin-tutorial.md"]
+# The page on plugins needs its own package installed, and is run in test_plugin_packages.py.
+RUNNABLE = [page for page in PAGES if page.name != "plugins.md"]
+BESIDE_CODE = sorted([*ROOT.glob("scripts/*/*.md"), *ROOT.glob("examples/*/*.md")])
 SHORTER = {
     "train": ["trainer.max_steps=3"],
     "compare": ["trainer.max_steps=3", "trainer.devices=1", "seeds=1", "losses=[hsic]", "baselines=[ridge]"],
@@ -44,6 +46,7 @@ def process_group(tmp_path):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.usefixtures("undrawn")
 @pytest.mark.parametrize("page", RUNNABLE, ids=page_id)
 def test_the_examples_run(page, request, monkeypatch):
     shutil.copytree(ROOT / "examples/tables", "examples/tables")
@@ -52,13 +55,16 @@ def test_the_examples_run(page, request, monkeypatch):
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
         request.getfixturevalue("process_group")
         names = {"ddp_model": torch.nn.Linear(2, 1), "x": torch.randn(8, 2), "y": torch.randn(8)}
-    if page.name == "gpu.md" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
     for language, block in re.findall(r"```(python|bash)\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         run_commands(block) if language == "bash" else exec(block, names)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=page_id)
+def test_the_lightning_module_to_copy_learns():
+    trainer = runpy.run_path(str(ROOT / "examples/lightning_module.py"), run_name="__main__")["trainer"]
+    assert trainer.callback_metrics["validation_error"] < 0.1
+
+
+@pytest.mark.parametrize("page", PAGES + BESIDE_CODE, ids=page_id)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / path if path else page

@@ -1,4 +1,4 @@
-# A search for a network that learns the digits with HSIC. See docs/loggers.md.
+# A search for a network that learns the digits with HSIC. See docs/command-line.md.
 program: kernwerk
 project: kernwerk
 method: bayes

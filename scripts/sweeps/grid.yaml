@@ -1,4 +1,4 @@
-# Three losses at two learning rates, on the synthetic task. See docs/loggers.md.
+# Three losses at two learning rates, on the synthetic task. See docs/command-line.md.
 program: kernwerk
 project: kernwerk
 method: grid

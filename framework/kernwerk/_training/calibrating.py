@@ -89,7 +89,7 @@ def calibrate_regression(
 ) -> dict[str, Any]:
     """The checkpoint's entry for intervals. `train` has the standardised samples that the solver held.
 
-    The rows are chosen in the order that docs/intervals.md gives, and are never test rows.
+    The rows are chosen as docs/runs.md says, and are never test rows.
     """
     validation_rows = fewest_known(data.splits["validation"].targets) if "validation" in data.splits else 0
     # With blocks, the solver's folds may be random ones, and then any validation rows are better.

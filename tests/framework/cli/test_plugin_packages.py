@@ -11,8 +11,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.linear_model import Lasso
+from sklearn.preprocessing import StandardScaler
 
-from kernwerk import load
+from kernwerk import Data, Shape, Split, build, fit, load
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 
@@ -102,26 +104,38 @@ def test_the_kernel_finds_a_granger_edge(example, kernwerk):
     assert edges[["cause", "effect"]].to_numpy().tolist() == [["a", "c"]]
 
 
-def test_the_tutorial_ends_at_the_example(kernwerk, add_site, tmp_path):
-    assert kernwerk("plugins new kernwerk-robust").code == 0
-    package, target = tmp_path / EXAMPLE.name, pip_install(tmp_path / "site", "-e", f"./{EXAMPLE.name}")
-    page = (ROOT / "docs" / "plugin-tutorial.md").read_text(encoding="utf-8")
-    for name, text in re.findall(r"^`(\S+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL | re.MULTILINE):
-        (package / name).parent.mkdir(parents=True, exist_ok=True)
-        (package / name).write_text(text, encoding="utf-8")
+def commands_of(page):
+    return re.findall(r"^kernwerk (?!plugins new)(.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
 
-    def sources(folder):
-        paths = [path for kind in ("py", "yaml", "toml") for path in folder.glob(f"**/*.{kind}")]
-        return {path.relative_to(folder): path.read_text(encoding="utf-8") for path in paths}
 
-    assert sources(package) == sources(EXAMPLE)
-    add_site(tmp_path)
-    site.addsitedir(str(target))
-    commands = re.findall(r"^kernwerk ((?:train|granger|breakdown) .*)", page, re.MULTILINE)
-    assert len(commands) == 7
+def test_the_commands_of_the_example_have_valid_keys(example, kernwerk):
+    commands = [line for line in commands_of(EXAMPLE / "README.md") if not line.startswith("plugins")]
+    assert len(commands) == 8
     for command in commands:
         finished = kernwerk(command, "--cfg job")
         assert finished.code == 0, finished.err
+
+
+def test_the_manual_builds_a_plugin_with_a_solver(kernwerk, add_site, tmp_path):
+    assert kernwerk("plugins new kernwerk-lasso").code == 0
+    target = pip_install(tmp_path / "site", "-e", "./kernwerk-lasso")
+    page = ROOT / "docs/plugins.md"
+    with Path("kernwerk-lasso/src/kernwerk_lasso/__init__.py").open("a", encoding="utf-8") as module:
+        module.writelines(re.findall(r"```python(\n.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+    add_site(tmp_path)
+    site.addsitedir(str(target))
+    check, train = map(kernwerk, commands_of(page))
+    assert check.code == 0, check.out
+    assert 0 < train.metrics["solver/nonzero"] < 100
+
+    x = torch.randn(200, 5, dtype=torch.float64)
+    y = x[:, :1] + x[:, 1:2] / 2 + torch.randn(200, 1)
+    solver = build("solver", {"_name_": "lasso", "alpha": 0.1})
+    solver.validation_fraction = 0
+    found = fit(Data(Shape((5,), ("y",)), Split(x, y)), "linear", "mse", solver, intervals=False).predict(x)
+    scaled = StandardScaler().fit_transform(x)
+    expected = Lasso(0.1 * y.std(correction=0).item()).fit(scaled, y[:, 0]).predict(scaled)
+    np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
 @pytest.mark.slow
