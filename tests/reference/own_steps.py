@@ -53,6 +53,21 @@ class Rows(pytorch_lightning.LightningDataModule):
         return DataLoader(self.parts[2], 16)
 
 
+class Noisy(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + torch.randn(3) / 9 + np.random.rand() / 9, y
+
+
+class NoisyRows(Rows):
+    def __init__(self, workers=0):
+        super().__init__()
+        self.workers = workers
+
+    def train_dataloader(self):
+        return DataLoader(Noisy(*rows().tensors), 16, shuffle=True, num_workers=self.workers)
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         while True:
@@ -115,6 +130,12 @@ class OtherNet(Steps, pytorch_lightning.LightningModule):
 
 def net_for(shape):
     return Net(inputs=shape.n_features, outputs=shape.n_outputs)
+
+
+class Cools(Net):
+    def on_train_epoch_start(self):
+        self.epochs += random.random()
+        self.optimizers().param_groups[0]["eps"] *= 100
 
 
 class Rescales(Net):
@@ -264,6 +285,18 @@ class PicklesData(lightning.Callback):
 
     def on_train_epoch_end(self, trainer, module):
         module.log("copied_parts", float(len(pickle.loads(pickle.dumps(trainer.datamodule)).parts)))
+
+
+class OutOfTime(lightning.pytorch.callbacks.Timer):
+    """Its time is up after so many batches."""
+
+    def __init__(self, batches):
+        super().__init__({"days": 1})
+        self.batches = batches
+
+    def on_train_batch_end(self, trainer, *rest):
+        self._duration *= trainer.fit_loop.total_batch_idx + 1 != self.batches
+        super().on_train_batch_end(trainer, *rest)
 
 
 class Stop(lightning.Callback):

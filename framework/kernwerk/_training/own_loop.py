@@ -14,7 +14,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ from kernwerk._data.reading import CPU, seeded
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.task import Run
-from kernwerk._storage.checkpoint import Checkpoint, is_plain
+from kernwerk._storage.checkpoint import Checkpoint, is_plain, read_checkpoint
 from kernwerk._storage.folder import CHECKPOINT
 from kernwerk._training.callbacks import PeriodicCheckpoint, Resume, loop_progress
 from kernwerk._training.loop import (
@@ -47,7 +47,8 @@ from kernwerk.lightning import KernwerkDataModule
 from kernwerk.lightning._packages import converted, either, package_of
 from kernwerk.utils import warn
 
-# Only a checkpoint between two epochs resumes exactly. An epoch that takes longer is also saved on its way.
+# Between two epochs, a module holds the least that its checkpoint lacks, such as the counts of its metrics.
+# An epoch that takes longer is also saved on its way.
 _LONG_EPOCH_SECONDS = 600.0
 # So many batches are kept to see what the steps do with them.
 _BATCHES = 4
@@ -77,6 +78,7 @@ def fit_and_test(
     """`batches` is a data module, a loader, or None if the module has loaders. Checkpoints get `metadata`."""
     _check_checkpoint_keys(module, metadata)
     history, package = _History(), package_of(module)
+    resume_from = resume_from and _state_to_resume(resume_from, options)
     saving, resume = _OwnCheckpoint(run, history, metadata), resume_from and _OwnResume(resume_from)
     builtin = [KeepSigterm(), *([resume] if resume else []), history, saving]
     datamodule, loader = (batches, None) if is_data_module(batches) else (None, batches)
@@ -84,6 +86,7 @@ def fit_and_test(
     with isolate_trainer(run.ranks), resume.ckpt_path(module) if resume else nullcontext() as ckpt_path:
         if isinstance(datamodule, PreparedDataModule):  # The run has made that loader, not the user.
             warnings.filterwarnings("ignore", ".*but have no `validation_step`")
+        warnings.filterwarnings("ignore", ".*your dataloader is not resumable")
         arguments = _own_arguments(options, run, began_at[0])
         with (
             open_trainer(arguments, builtin, _OwnProgress(run.progress), package) as trainer,
@@ -247,19 +250,55 @@ def _check_checkpoint_keys(module: Any, metadata: dict[str, Any]) -> None:
 
 
 class _OwnCheckpoint(PeriodicCheckpoint, _Local):
-    """Saves between epochs, with every rank's random streams."""
+    """Saves between epochs or between batches, with what each rank needs to go on from there.
+
+    A limit on steps or time may cut an epoch short. Lightning then runs the hooks of an epoch's end, which a
+    longer run would not run yet. So the last checkpoint also holds the state before them, as `cut`.
+    """
 
     def __init__(self, run: Run, history: _History, metadata: dict[str, Any]) -> None:
         super().__init__(run.folder / CHECKPOINT, run.ranks)
-        self._history, self._metadata = history, metadata
+        self._history, self._metadata, self._is_cut = history, metadata, False
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        super().on_train_start(trainer, module)
+        self._began_at = self._history.position
+        _hook(trainer, "advance", self._save_between_batches)
+        _hook(trainer, "on_advance_end", self._save_before_last_validation)
 
     def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
-        self._is_long_from = time.monotonic() + _LONG_EPOCH_SECONDS
+        self._is_long_from, self._epoch_random = (
+            time.monotonic() + _LONG_EPOCH_SECONDS,
+            _random_state(trainer),
+        )
         super().on_train_epoch_start(trainer, module)
 
+    def on_train_batch_start(self, *_: Any) -> None:
+        return None  # By now, reading the batch has drawn random numbers.
+
+    def _save_between_batches(self, trainer: Trainer) -> None:
+        super().on_train_batch_start(trainer, None, None, self._history.position[1])
+
+    def _save_before_last_validation(self, trainer: Trainer) -> None:
+        """That is, before one that only the stop brings about."""
+        loop = trainer.fit_loop
+        if trainer.should_stop and trainer.enable_validation:
+            index = loop.batch_idx if trainer.check_val_every_n_epoch else loop.total_batch_idx
+            if (index + 1) % (trainer.val_check_batch or math.inf):
+                self.on_train_epoch_end(trainer, None)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        is_last = (
+            trainer.should_stop and trainer.fit_loop._can_stop_early
+        ) or 0 <= trainer.max_steps <= trainer.global_step
+        if is_last and self._history.position[1] and not self._is_cut:
+            self.save(trainer)
+            self._is_cut = True
+
     def _is_due(self) -> bool:
-        is_between_epochs = self._history.position[1] == 0
-        return super()._is_due() and (is_between_epochs or time.monotonic() >= self._is_long_from)
+        position = self._history.position
+        is_suitable = position[1] == 0 or time.monotonic() >= self._is_long_from
+        return super()._is_due() and is_suitable and position != self._began_at
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         if not self._is_saving:  # The files of a `ModelCheckpoint` stay plain.
@@ -270,17 +309,59 @@ class _OwnCheckpoint(PeriodicCheckpoint, _Local):
             )
         timers = (each for each in trainer.callbacks if isinstance(each, either(Timer)))  # type: ignore[attr-defined]
         is_out_of_time = any((each.time_remaining() or 0) < 0 for each in timers)
+        own = {"random": _random_state(trainer)}
+        if self._history.position[1] and not self._is_cut:
+            own |= {"epoch_random": self._epoch_random, **_unfinished_sums(trainer, module)}
         checkpoint |= self._metadata
         checkpoint["training"] = {
             "steps": trainer.global_step,
             "position": self._history.position,
             "solved": trainer.should_stop and not is_out_of_time,
-            "random": self._ranks.collect(_random_state(trainer)),
+            "ranks": self._ranks.collect(own),
         }
 
     def _content(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Only what loads without running code. The module's hook has had its turn by now."""
-        return _keep_plain(checkpoint)
+        content = _keep_plain(checkpoint)
+        if self._is_cut:
+            content["training"]["cut"] = _sharing_tensors(read_checkpoint(self._file), content)
+        return content
+
+
+def _hook(trainer: Trainer, method: str, hook: Callable[[Trainer], None]) -> None:
+    """Call it before a method of the epoch's loop. Lightning's own hooks come after a loader is read."""
+    loop = trainer.fit_loop.epoch_loop
+    vars(loop)[method] = partial(_call_both, hook, trainer, getattr(loop, method))
+
+
+def _call_both(hook: Callable[[Trainer], None], trainer: Trainer, method: Any, fetcher: Any) -> None:
+    hook(trainer)
+    method(fetcher)
+
+
+def _unfinished_sums(trainer: Trainer, module: Any) -> dict[str, Any]:
+    """What the batches so far have added to the epoch's logged values, and to the next step's gradients."""
+    logged = {
+        key: {name: value.cpu() for name, value in metric.metric_state.items()}
+        for key, metric in trainer.fit_loop.epoch_loop._results.items()
+        if metric.is_tensor and metric.meta.on_epoch
+    }
+    is_open = trainer.fit_loop._should_accumulate() or not module.automatic_optimization
+    gradients = {
+        name: p.grad.cpu() for name, p in module.named_parameters() if is_open and p.grad is not None
+    }
+    return {"logged": logged, "gradients": gradients}
+
+
+def _sharing_tensors(entry: Any, other: Any) -> Any:
+    """The entry with the other's tensors where they are equal, so that a file holds those only once."""
+    if isinstance(entry, dict) and isinstance(other, dict):
+        entry.update({key: _sharing_tensors(entry[key], other[key]) for key in entry.keys() & other.keys()})
+    elif isinstance(entry, list) and isinstance(other, list) and len(entry) == len(other):
+        return [*map(_sharing_tensors, entry, other)]
+    elif isinstance(entry, Tensor) and isinstance(other, Tensor) and not entry.is_sparse:
+        return other if entry.dtype == other.dtype and entry.equal(other.cpu()) else entry
+    return entry
 
 
 def _keep_plain(entries: Mapping[str, Any], parent: str = "") -> dict[str, Any]:
@@ -325,10 +406,29 @@ def _random_state(trainer: Trainer) -> dict[str, Any]:
     return {"python": random.getstate(), "numpy": (kind, np.asarray(keys).tolist(), *rest), "torch": states}
 
 
+def _set_random_state(trainer: Trainer, state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    for generator, stored in zip(_generators(trainer), state["torch"], strict=False):
+        if stored.shape == generator.get_state().shape:  # Or it is another kind of device's.
+            generator.set_state(stored)
+
+
+def _state_to_resume(checkpoint: dict[str, Any], options: TrainerOptions) -> dict[str, Any]:
+    """The state at which an epoch was cut short, if the limits now allow its further batches."""
+    state, limits = checkpoint["training"], defaultdict(lambda: math.inf, options.keys)
+    goes_on = state["steps"] < limits["max_steps"] and not 0 <= limits["max_epochs"] <= state["position"][0]
+    return state.get("cut", checkpoint) if goes_on and not state["solved"] else checkpoint
+
+
 class _OwnResume(Resume, _Local):
+    """Begins the epoch as it began before. Inside one, it then reads past the batches that are done."""
+
     def __init__(self, checkpoint: dict[str, Any]) -> None:
         super().__init__(checkpoint)
         self._state, self._has_begun = checkpoint["training"], False
+        #: This rank's part of the state. Each entry is taken out once it is restored.
+        self._own: dict[str, Any] = {}
         for key in {"optimizer_states", "lr_schedulers"} - checkpoint.keys():
             raise KernwerkError(f"This run cannot be resumed, since its checkpoint could not hold {key}.")
 
@@ -348,11 +448,46 @@ class _OwnResume(Resume, _Local):
         trainer.fit_loop.epoch_loop.restarting = self._state["position"][1] > 0
 
     def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
-        if self._has_begun or trainer.global_rank >= len(self._state["random"]):  # It is a further rank.
+        if self._has_begun:
             return
-        self._has_begun, state = True, self._state["random"][trainer.global_rank]
-        random.setstate(state["python"])
-        np.random.set_state(state["numpy"])
-        for generator, stored in zip(_generators(trainer), state["torch"], strict=False):
-            if stored.shape == generator.get_state().shape:  # Or it is another kind of device's.
-                generator.set_state(stored)
+        self._has_begun, ranks = True, self._state["ranks"]
+        if trainer.global_rank < len(ranks):  # Or it is a further rank.
+            self._own = dict(ranks[trainer.global_rank])
+            _set_random_state(trainer, self._own.get("epoch_random") or self._own["random"])
+        if self._state["position"][1]:
+            _hook(trainer, "advance", self._catch_up)
+
+    def _catch_up(self, trainer: Trainer) -> None:
+        loop, module, stored = trainer.fit_loop, trainer.lightning_module, self._checkpoint
+        (epoch, done), fetcher = self._state["position"], cast(Any, loop._data_fetcher)
+        if not loop.epoch_loop.restarting:
+            return
+        loop.epoch_loop.on_iteration_done()
+        if not all(hasattr(each, "load_state_dict") for each in _loaders(trainer)):
+            fetcher.fetched -= done  # Lightning has counted them already.
+            if epoch:  # It makes the first epoch's iterator before any hook.
+                iter(fetcher)
+            for _ in range(done):
+                next(fetcher)
+        # The hooks of the epoch's start have run once more, and may have changed any of these.
+        module.on_load_checkpoint(stored)
+        module.load_state_dict(stored.get("current_model_state", stored["state_dict"]), strict=False)
+        trainer.strategy.load_optimizer_state_dict(stored)
+        if self._own:
+            _set_random_state(trainer, self._own["random"])
+            for name, gradient in self._own.pop("gradients").items():
+                module.get_parameter(name).grad = gradient.to(module.device)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        """Lightning makes the sum of a logged value only when it is first logged."""
+        metrics, earlier = trainer.fit_loop.epoch_loop._results, self._own.get("logged", {})
+        for key in earlier.keys() & metrics.keys():
+            metric = metrics[key]
+            is_extreme = metric.meta.is_max_reduction or metric.meta.is_min_reduction
+            for name, value in earlier.pop(key).items():
+                join = metric.meta.reduce_fx if is_extreme else torch.add
+                setattr(metric, name, join(getattr(metric, name), value.to(metric.value.device)))
+
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        self.on_train_batch_end(trainer)
+        self._own.clear()

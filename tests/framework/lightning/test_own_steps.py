@@ -23,6 +23,9 @@ ADVERSARIES = "train model._target_=reference.own_steps.Adversaries"
 TABLE = "data=table data.path=train.csv data.test_path=shifted.csv"
 STOP = "callbacks.stop._target_=reference.own_steps.Stop"
 
+COOLS = "train model._target_=reference.own_steps.Cools data._target_=reference.own_steps.NoisyRows"
+OUT_OF_TIME = "callbacks.time._target_=reference.own_steps.OutOfTime"
+
 
 def weights(folder):
     return torch.load(folder / "model.ckpt", weights_only=True)["state_dict"]
@@ -310,14 +313,45 @@ def test_a_finished_run_goes_on_exactly_unless_it_stopped_early(kernwerk):
         )
 
 
-def test_a_long_epoch_is_saved_on_its_way_and_keeps_its_length(kernwerk, tmp_path, saving_often, monkeypatch):
+@pytest.mark.parametrize(
+    ("command", "epoch"),
+    [
+        (f"{NET} model.inputs=64 model.outputs=10 solver.batch_size=300", 1),
+        (f"{COOLS} trainer.val_check_interval=1", 1),
+        (f"{NET} data._target_=reference.own_steps.loader", 0),
+        pytest.param(f"{COOLS} data.workers=1", 0, marks=pytest.mark.slow),
+        pytest.param(f"{COOLS} data.workers=1", 1, marks=pytest.mark.slow),
+    ],
+)
+def test_a_long_epoch_is_saved_on_its_way_and_resumes_exactly(
+    kernwerk, tmp_path, saving_often, monkeypatch, command, epoch
+):
     monkeypatch.setattr("kernwerk._training.own_loop._LONG_EPOCH_SECONDS", 0)
-    command = f"{NET} model.inputs=64 model.outputs=10 solver.batch_size=300 trainer.max_epochs=4"
-    whole = kernwerk(command)
+    whole = kernwerk(command := f"{command} trainer.max_epochs=2")
     with suppress(SystemExit):
-        kernwerk(command, STOP, out="cut")
-    assert torch.load(tmp_path / "cut/model.ckpt")["training"]["position"] == (2, 1)
-    assert_same(weights(kernwerk(command, "resume=true", out="cut").folder), weights(whole.folder))
+        kernwerk(command, STOP, f"callbacks.stop.epoch={epoch}", out="cut")
+    assert torch.load(tmp_path / "cut/model.ckpt")["training"]["position"] == (epoch, 1)
+    resumed = kernwerk(command, "resume=true", out="cut")
+    assert resumed.metrics == whole.metrics
+    assert_same(weights(resumed.folder), weights(whole.folder))
+
+
+@pytest.mark.parametrize(
+    ("command", "limit"),
+    [
+        (COOLS, "trainer.max_steps=8"),
+        (f"{COOLS} trainer.accumulate_grad_batches=2", f"{OUT_OF_TIME} callbacks.time.batches=9"),
+        (ADVERSARIES, "trainer.max_steps=2"),
+    ],
+)
+def test_an_epoch_that_a_limit_has_cut_short_goes_on_exactly(kernwerk, command, limit):
+    whole = kernwerk(command := f"{command} trainer.max_epochs=2")
+    first = kernwerk(command, limit, out="cut").metrics
+    if "max_steps" in limit:
+        assert kernwerk(command, limit, "resume=true", out="cut").metrics == first
+    resumed = kernwerk(command, "resume=true", out="cut")
+    assert resumed.metrics == whole.metrics != first
+    assert_same(weights(resumed.folder), weights(whole.folder))
 
 
 def test_a_sweep_ranks_by_what_the_module_logs(kernwerk):
@@ -335,7 +369,7 @@ def test_a_sweep_ranks_by_what_the_module_logs(kernwerk):
 )
 def test_two_ranks_share_the_batches_and_resume_exactly(forked, tmp_path, monkeypatch, command):
     monkeypatch.setenv("PYTHONPATH", str(project.__file__.rpartition("/reference/")[0]), prepend=":")
-    for overrides in "max_epochs=3 out=whole", "max_epochs=1 out=cut", "max_epochs=3 out=cut resume=true":
+    for overrides in "max_epochs=3 out=whole", "max_steps=3 out=cut", "max_epochs=3 out=cut resume=true":
         with started(f"kernwerk {command} trainer.devices=2 trainer.{overrides}") as job:
             output_of(job)
     assert_same(weights(tmp_path / "cut"), weights(tmp_path / "whole"))
