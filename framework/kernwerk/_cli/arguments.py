@@ -55,7 +55,7 @@ class Arguments:
         if self.task is not None:
             check_choice("task", self.task, [*components("task"), "plugins"])
         if self.run and self.multirun:
-            raise KernwerkError("--run and --multirun exclude each other. Give one of them.")
+            raise KernwerkError("--run and --multirun cannot be combined. Give one of them.")
         if self.package and not (self.cfg or self.help):
             raise KernwerkError(f"--package chooses what --cfg prints. Add --cfg job -p {self.package}.")
         for flag, folder in (("--config-dir", self.config_dir), ("--config-path", self.config_path)):
@@ -64,7 +64,7 @@ class Arguments:
                     f"{flag} needs a folder. Write {flag} {folder.parent} --config-name {folder.stem}."
                 )
             if folder and not folder.is_dir():
-                raise KernwerkError(f"{flag} needs a folder, and {folder} is none.")
+                raise KernwerkError(f"{flag} needs a folder, but {folder} is not one.")
 
     @property
     def is_info_only(self) -> bool:

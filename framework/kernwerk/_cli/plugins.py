@@ -118,7 +118,7 @@ def _check_experiment(name: str) -> CheckResult:
             return CheckResult(passed=[f"config for {task}"])
         problems.append(problem)
     return CheckResult(
-        failures=[f"config: No task takes it. For train: {problems[0]} Fix experiment/{name}.yaml."]
+        failures=[f"config: It works with no task. With train: {problems[0]} Fix experiment/{name}.yaml."]
     )
 
 

@@ -61,7 +61,9 @@ def _make_sweep(task: str, config: dict[str, Any], hydra_config: DictConfig, ove
     if rank_variables():
         raise KernwerkError("Under torchrun every rank would run the whole sweep. Use -m trainer.devices=N.")
     if any(key_of(text) == "out" and is_sweep(text) for text in overrides):
-        raise KernwerkError("With -m, out is the sweep's one folder. Give a single name.")
+        raise KernwerkError(
+            "out cannot be swept, because it is the folder of the whole sweep. Give one name."
+        )
     folder = hydra_config.sweep.dir if "hydra.sweep.dir" in map(key_of, overrides) else config["out"]
     objective = Objective.of(config, _direction(hydra_config.sweeper))
     is_grid = hydra_config.sweeper._target_.endswith(".BasicSweeper")

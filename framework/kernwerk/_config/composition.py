@@ -229,7 +229,7 @@ def _command_line_targets(overrides: list[str], choices: list[str]) -> set[str]:
     paths = {key.removesuffix(f".{TARGET}") for key in keys if key.endswith(f".{TARGET}")}
     for text in choices:
         if path_of(text) in paths and not text.startswith("~"):
-            raise KernwerkError(f"{text} and {path_of(text)}.{TARGET} exclude each other. Give one of them.")
+            raise KernwerkError(f"{text} and {path_of(text)}.{TARGET} cannot be combined. Give one of them.")
     return paths
 
 
@@ -302,7 +302,7 @@ def _compose_bases(primary: str, choices: list[str]) -> list[_BaseConfig]:
             composed = load(primary, job, component_keys(choices) if others else ())
         if "out" not in composed:  # Without run.yaml, Hydra would make folders and log files of its own.
             raise KernwerkError(
-                "The config lacks the keys of every run. Start its defaults list with the task."
+                "The config lacks keys that every run needs. Start its defaults list with the task."
             )
         plain = cast(dict[str, Any], OmegaConf.to_container(_without_hydra(composed)))
         bases.append(_BaseConfig(composed, plain, {path_of(text) for text in job}))

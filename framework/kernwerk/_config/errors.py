@@ -82,7 +82,7 @@ def explain_unknown_key(key: str, config: dict[str, Any], groups: list[str], ove
     keys = [each for each in [*groups, *flat] if not each.startswith("recipe")]
     keys = [each for each in keys if each.startswith("hydra") == key.startswith("hydra")]
     if key in keys and any(text.startswith(f"{key}={{") for text in overrides):
-        return f"{key}={{...}} has a key that does not belong. Write {key}=NAME, then {key}.KEY=VALUE."
+        return f"{key}={{...}} has an unknown key. Write {key}=NAME, then {key}.KEY=VALUE."
     if key in keys:
         return f"Not every job of this sweep has the key {key!r}. Sweep those components separately."
     parent, owner = key.rpartition(".")[0], key.partition(".")[0]

@@ -69,7 +69,7 @@ def choices_of(override: str) -> list[str]:
         return [f"{key}={sweep.start}"]
     choices = [f"{key}={value}" for value in parsed.sweep_string_iterator()]
     if not choices:
-        raise KernwerkError(f"{override} gives no value to sweep over. Widen it.")
+        raise KernwerkError(f"{override} is an empty range. Widen it.")
     return choices
 
 

@@ -114,7 +114,7 @@ def _schema(entry: Entry, given: Mapping[str, Any], option: str, provider: str) 
 def _schema_error(entry: Entry, error: Exception) -> str:
     return (
         f"The {entry.kind} {entry.name!r} of {entry.package} cannot be used, because its constructor's "
-        f"defaults make no config: {error_text(error)}"
+        f"defaults are not valid config values: {error_text(error)}"
     )
 
 

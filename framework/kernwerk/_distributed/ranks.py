@@ -205,7 +205,9 @@ class _AllGather(torch.autograd.Function):
         layouts[ranks.index, 1] = rows.shape[1:].numel() * rows.element_size()
         counts, widths = ranks.sum(layouts).T.tolist()
         if len(set(widths)) > 1:  # The backends would abort, or read the bytes as something else.
-            raise KernwerkError("The ranks' rows differ in width or dtype. Give them one layout.")
+            raise KernwerkError(
+                "The ranks' tensors differ in shape or dtype. Only the first axis may differ."
+            )
         start = sum(counts[: ranks.index])
         ctx.ranks, ctx.own = ranks, slice(start, start + len(rows))
         padded = rows.new_zeros(max(counts), *rows.shape[1:])

@@ -103,7 +103,7 @@ def _resolve(kind: str, config: Any, path: str) -> tuple[Any, str, dict[str, Any
         return config, config.__name__, {}
     for name in objects_in(config):
         raise KernwerkError(
-            f"{path or kind} held the object {name}, which no config rebuilds. Pass it again."
+            f"{path or kind} was the object {name}, which cannot be rebuilt from a config. Pass it again."
         )
     if not is_target(config):
         entry = lookup(kind, config[NAME])

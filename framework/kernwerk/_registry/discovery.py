@@ -52,7 +52,9 @@ class Installed:
         warn(message)
 
     def warn_of_conflict(self, first: str, second: str, what: str, advice: str) -> None:
-        self.warn_of(f"Both {first} and {second} register {what}. That of {first} is used; {advice}.", second)
+        self.warn_of(
+            f"Both {first} and {second} register {what}. The one from {first} is used; {advice}.", second
+        )
 
     def shadowed_by(self, owner: Entry) -> list[Entry]:
         """The other components that were registered under its name."""
@@ -125,7 +127,9 @@ def register(plugin: object) -> None:
     for entry in entries:
         first = components(entry.kind).get(entry.name, entry)
         if first.cls is not entry.cls and first is not _registered.get((entry.kind, entry.name)):
-            raise KernwerkError(f"{first.package} has a {entry.kind} {entry.name!r}. Choose another name.")
+            raise KernwerkError(
+                f"{first.package} already has a {entry.kind} {entry.name!r}. Choose another name."
+            )
     _registered.update({(entry.kind, entry.name): entry for entry in entries})
     installed.cache_clear()
 
@@ -168,7 +172,9 @@ def _add_components(found: Installed, entries: list[Entry]) -> None:
         if reachable is None:
             reachable = named[qualified] = replace(entry, name=qualified)
             what = f"the {entry.kind} {entry.name!r}"
-            found.warn_of_conflict(first.package, entry.package, what, f"the other goes by {qualified}")
+            found.warn_of_conflict(
+                first.package, entry.package, what, f"the other is available as {qualified}"
+            )
         found.shadowed[entry.kind, qualified] = replace(reachable, package=entry.package)
 
 
@@ -205,7 +211,7 @@ def _add_folder(found: Installed, folder: Path, package: str) -> None:
         if first is not file:
             group, _, option = name.rpartition("/")
             what = f"the {group or 'config'} {option!r}"
-            found.warn_of_conflict(first.package, package, what, "rename the other to reach it")
+            found.warn_of_conflict(first.package, package, what, "rename the other to use it")
 
 
 def error_text(error: BaseException) -> str:

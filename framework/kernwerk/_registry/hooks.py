@@ -122,7 +122,7 @@ def settings(cls: type) -> dict[str, Setting]:
             continue
         if parameter.kind is parameter.POSITIONAL_ONLY and default is REQUIRED:
             raise TypeError(
-                f"{cls.__name__} takes {parameter.name} by position only, but settings go by name"
+                f"{cls.__name__} takes {parameter.name} by position only, but settings are passed by name"
             )
         if _is_plain(default):  # Other defaults cannot be written in YAML, so they are not settings.
             found[parameter.name] = _read_setting(annotations(cls).get(parameter.name, Any), default)

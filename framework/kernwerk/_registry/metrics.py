@@ -65,7 +65,7 @@ def _compute(name: str, metric: Callable[[Tensor, Tensor], Any], outputs: Tensor
         return float(fresh.compute())
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
         message = (
-            f"The metric {name!r} must make one number of predictions {tuple(outputs.shape)} and targets "
+            f"The metric {name!r} must return one number for predictions {tuple(outputs.shape)} and targets "
             f"{tuple(targets.shape)}: {' '.join(str(error).split()).removesuffix('.')}."
         )
         if outputs.shape[1:] == (2,):

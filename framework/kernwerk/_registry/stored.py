@@ -81,7 +81,7 @@ def _find_meant(owner: Entry, keys: set[str], format_version: int, preferred: Co
             return entry
     if was_free and not owner_fits:
         raise KernwerkError(
-            f"The run's {kind} {name!r} was a plugin's, and the built-in one cannot stand in for it. "
+            f"The run's {kind} {name!r} came from a plugin, and differs from the built-in one. "
             "Install that plugin, with the component under this name too."
         )
     return owner

@@ -50,7 +50,10 @@ def run_job(config: dict[str, Any], ranks: Ranks, requeued: bool = False) -> Non
     config = config | {_OVERRIDDEN: [key for text in typed if text[0] != "~" for key in keys_set_by(text)]}
     devices = requested_devices(config)
     if ranks.index == 0 and forgoes_gpu(config):  # Here, since the workers of a job on the CPU see no GPU.
-        print("Running on the CPU, which suits this task. trainer.accelerator=gpu takes the GPU.", flush=True)
+        print(
+            "Running on the CPU, which suits this task. Set trainer.accelerator=gpu to use the GPU.",
+            flush=True,
+        )
     if devices.processes == ranks.count:
         execute(config, ranks)
         return

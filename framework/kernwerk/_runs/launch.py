@@ -1,4 +1,9 @@
-"""Starts the ranks of one job, or joins those that torchrun, `srun` or submitit has started."""
+"""Starts the ranks of one job, or joins those that torchrun, `srun` or submitit has started.
+
+Whichever starts them, a task begins in an initialised default process group, on its own GPU, and with
+torchrun's variables set. NCCL may not notice that a rank has gone, so the ranks of an external launcher also
+exchange a heartbeat through gloo. Ctrl-Z pauses the command, but not the ranks that it has started.
+"""
 
 import gc
 import logging
@@ -193,9 +198,7 @@ def _root_cause(codes: Mapping[int, int], errors: Path) -> BaseException:
         how = f"was killed ({signal.strsignal(-code)})"
     else:
         how = f"ended with exit code {code}"
-    return KernwerkError(
-        f"Rank {rank} {how}, so the job was stopped. resume=true goes on from its checkpoint."
-    )
+    return KernwerkError(f"Rank {rank} {how}, so the job was stopped. Add resume=true to continue it.")
 
 
 @contextmanager
@@ -318,7 +321,7 @@ def _connect(devices: Devices, address: str, index: int) -> None:
 def _peer_lost_error(index: int) -> PeerLostError:
     return PeerLostError(
         f"Rank {index} lost its connection. If one has stopped, its output says why; "
-        "resume=true goes on from the last checkpoint."
+        "add resume=true to continue the run."
     )
 
 

@@ -99,7 +99,7 @@ class _AppendingWriter(ExperimentWriter):
         try:
             self._append(Path(self.metrics_file_path))
         except PermissionError:  # On Windows, a spreadsheet locks the file that it shows.
-            warn(f"{self.metrics_file_path} lacks new rows for as long as another program has it open.")
+            warn(f"{self.metrics_file_path} is open in another program. New rows wait until it is closed.")
         else:
             self.metrics = []
 

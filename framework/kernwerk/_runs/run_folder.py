@@ -1,6 +1,15 @@
 """Where a job writes, and which of the files there it may replace.
 
-A job works in its run folder, or else in a subfolder whose files move up when it finishes.
+A job works in its run folder, or else in a subfolder whose files move up when it finishes. It uses the
+subfolder when it replaces a run, and when its task may write unlisted files beside those of the user.
+
+A job never replaces its own input, a file that no run wrote, or a run's file that has changed since. Only an
+edited `config.yaml`, and a `model.ckpt` that was saved again or damaged, still count as the run's. The user's
+own loggers and callbacks decide for themselves which files they replace.
+
+Folders of earlier releases have no manifest. A task with unlisted files resumes in such a folder directly if
+the run's checkpoint or results are there. Otherwise it resumes from a copy of all files, and one that it
+changes is kept as NAME.before-resume.
 """
 
 import os
@@ -96,7 +105,7 @@ def taken_error(folder: Path) -> KernwerkError:
 def _check_folder(folder: Path, own: set[str], config: dict[str, Any]) -> None:
     may_reuse = config["resume"] or config["overwrite"]
     if not may_reuse and (folder / SWEEP_CONFIG).exists():
-        raise KernwerkError(f"{folder} holds a sweep. Add -m to grow it, or choose another out=.")
+        raise KernwerkError(f"{folder} holds a sweep. Add -m to extend it, or choose another out=.")
     # Before the advice to resume or overwrite, neither of which would help with a file of the user's.
     refuse_to_replace(folder, find_files(folder, {*_files_to_write(config)} - {*_NUMBERED}), own, config)
     is_taken = own.intersection(RUN_FILES) or find_files(folder / REPLACEMENT, [CHECKPOINT, METRICS])
@@ -261,7 +270,7 @@ def _set_doubtful_files_aside(folder: Path) -> None:
         original, kept = folder / name, folder / f"{name}{_KEPT_SUFFIX}"
         if (subfolder / name).exists() and original.exists() and not kept.exists():
             when_closed(original, partial(original.rename, kept))
-            warn(f"The run has changed {original}. What it held before is in {kept.name}.")
+            warn(f"The run has changed {original}. Its previous content is in {kept.name}.")
     _remove(subfolder / _DOUBTFUL)
 
 

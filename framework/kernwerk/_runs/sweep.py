@@ -1,4 +1,9 @@
-"""A sweep: runs its jobs, finds them again by their records, and names the best."""
+"""A sweep: runs its jobs, finds them again by their records, and names the best.
+
+A job is recognised by its settings and by the content of the files that `data` and `model` name, through the
+`job.json` in its folder. So earlier jobs keep their folders, also after an upgrade that adds settings, and
+new ones take free numbers. One command at a time may use the sweep's folder.
+"""
 
 import hashlib
 import json
@@ -195,7 +200,7 @@ class Sweep:
                 print(f"{label} failed: {job.error}", file=sys.stderr, flush=True)
             except SystemExit as error:
                 if is_rank_zero and claimed and error.code == TERMINATED:
-                    replace(job, error="it was stopped by SIGTERM. Repeat the sweep to go on.").save()
+                    replace(job, error="it was stopped by SIGTERM. Repeat the sweep to continue.").save()
                 raise
             if is_rank_zero:
                 job.save()
@@ -225,7 +230,7 @@ class Sweep:
     ) -> None:
         skip = ranks.first(is_repeat and job.metrics is not None)
         if ranks.index == 0:
-            suffix = f" (finished before, in {job.folder}; skipped)" if skip else ""
+            suffix = f" (already finished in {job.folder}; skipped)" if skip else ""
             print(f"{label}: {' '.join(job.overrides)}{suffix}", flush=True)
         if skip:
             return
@@ -249,7 +254,7 @@ class Sweep:
         if failed:
             raise KernwerkError(
                 f"{len(failed)} of {len(ours)} jobs failed. The first, in {failed[0].folder}: "
-                f"{failed[0].error or 'its process was lost. Repeat the sweep to go on.'}"
+                f"{failed[0].error or 'its process was lost. Repeat the sweep to continue.'}"
             )
 
 
@@ -344,8 +349,8 @@ class Objective:
             )
         if name != "auto" and not name.startswith(_VALIDATION):
             raise KernwerkError(
-                f"sweep.objective={name} is no validation metric. A setting chosen on test rows makes their "
-                f"metrics too good. Use validation/{name.rpartition('/')[2]}."
+                f"sweep.objective={name} is not a validation metric. Tuning on test rows makes their "
+                f"metrics optimistic. Use validation/{name.rpartition('/')[2]}."
             )
         if name != "auto" and goal == "auto":
             if direction == "maximize":  # Optuna's default is minimize, so the user chose this.
@@ -372,7 +377,7 @@ class Objective:
             return -math.inf if self.direction == "maximize" else math.inf
         if name is None:
             raise KernwerkError(
-                f"The search has no validation metric to go by. {self.advice(metrics)}".strip()
+                f"The search has no validation metric to optimise. {self.advice(metrics)}".strip()
             )
         return metrics[name] if self.maximizes(name) == (self.direction == "maximize") else -metrics[name]
 
@@ -420,7 +425,7 @@ def _summarise_jobs(jobs: Sequence[Job], folder: Path, objective: Objective, lau
         _pool_seeds(rows, [key for key in varied if key != "seed"], names, shown, folder)
     reason = _ranking_error(varied, names, metric, objective)
     if names and reason:
-        print(f"No job is named the best, because {reason}".strip())
+        print(f"The jobs cannot be ranked, because {reason}".strip())
     elif metric:
         _report_best(ours, varied, metric, objective.maximizes(metric), folder)
     print(f"Sweep table: {folder / _TABLE}", flush=True)
@@ -491,10 +496,10 @@ def _ranking_error(
 ) -> str | None:
     """Why the jobs cannot be ranked, if they cannot."""
     if metric is None:
-        return f"none has the validation metric to go by. {objective.advice(names)}"
+        return f"none reports the validation metric. {objective.advice(names)}"
     for key in varied:
         if key.partition(".")[0] in ("data", "experiment") or "validation_fraction" in key:
-            return f"with {key} their validation rows differ."
+            return f"{key} gives them different validation rows."
     return None
 
 

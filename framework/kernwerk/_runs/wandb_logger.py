@@ -1,4 +1,9 @@
-"""Lightning's `WandbLogger` on the job's own run, with warnings in place of wandb's errors and waits."""
+"""Lightning's `WandbLogger` on the job's own run, with warnings in place of wandb's errors and waits.
+
+A job's exit code and files never depend on wandb. If the server does not answer at the start, the run is
+logged offline. If it fails later, training does not wait, and the local files can be synced afterwards.
+Calls that a plugin makes on `wandb.run` itself have no such guard.
+"""
 
 import glob
 import math
@@ -184,7 +189,7 @@ class RunWandbLogger(WandbLogger):
         if name.startswith(("target/", "source/")):
             warn(
                 f"The wandb sweep optimises {name}, so its best run is chosen on test rows and its "
-                "metrics flatter it. Optimise a validation/ metric."
+                "metrics are optimistic. Optimise a validation/ metric."
             )
         if value is None:
             warn(f"The wandb sweep optimises {name}, which this run lacks.")

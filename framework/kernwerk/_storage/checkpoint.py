@@ -57,18 +57,27 @@ class AdaptationEntry(TypedDict):
 
 
 class Checkpoint(TypedDict):
-    """The entries that predicting needs. A run's file also has those for resuming, such as Lightning's.
+    """The entries that predicting needs. `upgrade_model` makes this from a file of any format.
 
-    docs/runs.md describes each. `upgrade_model` makes this from a file of any format.
+    A run's file is a Lightning checkpoint too. Lightning's keys hold the last model, the loss and the
+    optimiser, and `Predictor.save` after `fit` leaves them out. A run also adds these:
+
+    - `training`: the position, solver state, random streams and history, for resuming.
+    - `fingerprint`: a hash of the training set, which prevents resuming on other data.
+    - `finished`: false during training, and taken as true if absent.
+    - `began_before_format_4`: whether a resumed run keeps the split and encoding of an earlier format.
+    - `cannot_predict`: why `load` refuses a module with its own steps. The entries below are then absent.
     """
 
     format_version: int
     config: dict[str, Any]
+    #: The distributions that the model's components come from.
     packages: list[str]
     #: The fields of a `Shape`, an `Encoding` and an `ImagePreprocessing`.
     shape: dict[str, Any]
     encoding: dict[str, Any] | None
     images: dict[str, Any] | None
+    #: The columns in which `adapt` looks for the targets.
     target_columns: tuple[str, ...]
     #: The fields of a `BatchLayout`, for data of the user's own.
     batch_layout: NotRequired[dict[str, Any] | None]
@@ -76,18 +85,22 @@ class Checkpoint(TypedDict):
     predict_step: NotRequired[dict[str, Any] | None]
     unmeasured: NotRequired[str | None]
     dtype: str
+    #: What standardises the inputs and the targets.
     inputs: ScalerEntry
     targets: ScalerEntry
     #: (2, columns): the least and the greatest value of each input. None without named columns.
     range: Tensor | None
+    #: The `state_dict` of the best model.
     model: dict[str, Tensor]
-    #: Both (outputs,), in standardised units.
+    #: The offset, and the model's mean on the training set. Both are (outputs,), in standardised units.
     offset: Tensor
     mean_output: Tensor
+    #: The `solver/` metrics.
     solver_figures: NotRequired[dict[str, float]]
     #: The state of a `Trend`.
     trend: NotRequired[dict[str, Tensor] | None]
     calibration: NotRequired[CalibrationEntry]
+    #: Made-up points that are distributed like a classifier's outputs, for `set_target_mean` without rows.
     output_sample: NotRequired[Tensor]
     #: The state of an `IntervalCalibration`, and as `rows` the kind of rows that it was fitted on.
     intervals: NotRequired[dict[str, Any]]
@@ -96,7 +109,7 @@ class Checkpoint(TypedDict):
     corrections: NotRequired[list[dict[str, Tensor]]]
     adapted_intervals: NotRequired[dict[str, Any]]
     adaptation: NotRequired[AdaptationEntry]
-    #: For a stack, whose `model` is empty.
+    #: For a stack, whose `model` is empty: each member's checkpoint and weight.
     members: NotRequired[list["Checkpoint"]]
     weights: NotRequired[Tensor]
 
@@ -128,10 +141,10 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         content = read_tensors(file)
     except KernwerkError as error:
         raise KernwerkError(
-            f"{file} is damaged, or is no Kernwerk checkpoint. Copy it again from its source, or train anew."
+            f"{file} is damaged, or is not a Kernwerk checkpoint. Copy it again, or train again."
         ) from error
     if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
-        raise KernwerkError(f"{file} is no Kernwerk checkpoint.")
+        raise KernwerkError(f"{file} is not a Kernwerk checkpoint.")
     if content["format_version"] > FORMAT_VERSION:
         raise KernwerkError(f"{file} has format {content['format_version']}. Upgrade Kernwerk to open it.")
     return content

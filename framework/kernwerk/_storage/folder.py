@@ -195,7 +195,7 @@ def refuse_to_replace(folder: Path, names: set[str], own: set[str], config: dict
         )
     if foreign:
         raise KernwerkError(
-            f"This run would replace {folder / min(foreign)}, which no run wrote or which has changed since. "
+            f"This run would replace {folder / min(foreign)}, which no run wrote or which has been edited. "
             "Move it away, or choose another out=."
         )
 

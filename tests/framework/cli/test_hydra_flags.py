@@ -215,7 +215,7 @@ def test_hydra_answers_for_itself(printed, monkeypatch):
         ("-cd run -cn unknown", "Did you mean 'linear'"),
         ("-p model", "Add --cfg job"),
         ("--cfg job -p model.widht", "Did you mean 'width'"),
-        ("-m --run", "exclude each other"),
+        ("-m --run", "cannot be combined"),
         ("-sc", "install=bash"),
     ],
 )
@@ -226,7 +226,7 @@ def test_a_mistake_with_a_flag_gets_one_line(command, message, kernwerk):
     write("run/bare.yaml", "defaults: [model: linear]")
     write("run/unknown.yaml", "model: {_name_: lineer}")
     assert message in kernwerk(command).error
-    assert os.listdir() == ["run"]
+    assert {*os.listdir()} - {"cache"} == {"run"}  # The first command of a process writes the cache.
 
 
 @pytest.mark.parametrize(

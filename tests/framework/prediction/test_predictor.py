@@ -73,8 +73,8 @@ def test_bad_checkpoints(run):
     for changed, message in [
         ({**content, "format_version": 99}, "Upgrade"),
         ({**content, "config": config, "packages": ["kernwerk-forest"]}, "installed: kernwerk-forest"),
-        ({**content, "object": Path("would need unpickling")}, "no Kernwerk checkpoint"),
-        ([1], "no Kernwerk checkpoint"),
+        ({**content, "object": Path("would need unpickling")}, "not a Kernwerk checkpoint"),
+        ([1], "not a Kernwerk checkpoint"),
     ]:
         torch.save(changed, "changed.ckpt")
         with pytest.raises(KernwerkError, match=message):

@@ -349,7 +349,7 @@ def test_loading_a_checkpoint_runs_no_code_from_it(tmp_path):
             return open, (str(tmp_path / "ran"), "w")
 
     torch.save({"format_version": 1, "config": Payload()}, "model.ckpt")
-    with pytest.raises(KernwerkError, match="no Kernwerk checkpoint"):
+    with pytest.raises(KernwerkError, match="not a Kernwerk checkpoint"):
         load("model.ckpt")
     assert not (tmp_path / "ran").exists()
     torch.load("model.ckpt", weights_only=False)["config"].close()  # The control: the payload does work.

@@ -106,7 +106,7 @@ class Mine(SquaredError):
 @pytest.mark.parametrize(
     ("hook", "offered", "message"),
     [
-        ("register_losses", {"mine": Mine, "mse": Mine}, "kernwerk has a loss 'mse'"),
+        ("register_losses", {"mine": Mine, "mse": Mine}, "kernwerk already has a loss 'mse'"),
         ("register_losses", {"mine": Mine, "other": int}, "not a subclass of kernwerk.Loss"),
         ("register_loses", {"mine": Mine}, "register_loses"),
         ("register_losses", None, "@hookimpl"),

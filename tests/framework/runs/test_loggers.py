@@ -157,7 +157,7 @@ def test_jobs_on_lightnings_own_wandb_logger_do_not_merge(job, request):
     [
         ("logger._name_=cvs", "Did you mean 'csv'"),
         ("logger=csv +logger.prefix=a", "logger=csv has no setting 'prefix'"),
-        ("logger=csv +logger._target_=a.B", "exclude each other"),
+        ("logger=csv +logger._target_=a.B", "cannot be combined"),
         ("+logger._target_=absent.Logger", "cannot be imported"),
         ("+logger._target_=builtins.dict", "must subclass the Logger"),
         ("+logger._target_=pytorch_lightning.loggers.CSVLogger +logger.nme=a", "nme"),

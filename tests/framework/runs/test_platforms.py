@@ -57,7 +57,7 @@ def test_a_logged_run_under_the_rules_of_windows(
         finished = kernwerk(TINY, "data.target=[Δload,a] logger=csv")
     assert finished.code == 0, finished.err
     assert rb"\u0394load" in output.buffer.getvalue()
-    assert ("checkpoint was skipped" in finished.err, "lacks new rows" in finished.err) == (True, True)
+    assert ("checkpoint was skipped" in finished.err, "New rows wait" in finished.err) == (True, True)
     log = pd.read_csv(finished.folder / "csv/metrics.csv")
     assert (log["objective"].count(), log["source/mse/Δload"].count()) == (2, 1)
     assert load(finished.folder).shape.outputs == ("Δload", "a")

@@ -135,7 +135,7 @@ def test_a_run_keeps_its_own_file_if_it_reads_it_or_the_user_has_changed_it(job)
     os.symlink("a/result.csv", "link.csv")
     assert "result.csv is an input" in job("data={path:link.csv} overwrite=true").error
     put("a/result.csv", "seed 9")
-    assert "has changed since" in job("resume=true").error
+    assert "has been edited" in job("resume=true").error
     assert Path("a/result.csv").read_text() == "seed 9"
 
 
@@ -222,7 +222,7 @@ def test_a_task_resumes_from_the_bare_state_that_an_earlier_release_left_and_no_
     for name in (*state, "job.log"):
         put(f"a/{name}", "+")
     assert job("resume=true", body=lambda run: add_a_step(run, interrupt)).code == 130
-    assert "What it held before is in steps.csv.before-resume" in job("resume=true", body=add_a_step).err
+    assert "Its previous content is in steps.csv.before-resume" in job("resume=true", body=add_a_step).err
     assert job("resume=true", body=add_a_step).code == 0
     found = {name: Path("a", name).read_text() for name in names("a") - FILES - {"state"}}
     kept = {f"{name}.before-resume": "+" for name in state}

@@ -59,9 +59,12 @@ def test_the_best_job_is_chosen_on_validation_rows_and_written_to_a_file(sweep, 
     assert (best["job"], best["other_seeds"], best["goal"]) == ("2", ["3"], "minimize")
     assert (best["objective"], best["value"]) == ("validation/mse", 2.5)
     assert job(best["overrides"], body=measure).metrics["validation/mse"] == column("validation/mse")[2]
-    assert "their validation rows differ" in sweep("data={part:1},{part:2}").out
+    assert "different validation rows" in sweep("data={part:1},{part:2}").out
     assert not Path("s/best.json").exists()
-    assert "No job is named" in sweep("size=1,2", body=lambda run: result_with({"other": 1}), out="t").out
+    assert (
+        "The jobs cannot be ranked"
+        in sweep("size=1,2", body=lambda run: result_with({"other": 1}), out="t").out
+    )
 
 
 def test_the_summary_pools_seeds(sweep):

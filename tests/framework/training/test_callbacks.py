@@ -258,7 +258,7 @@ def test_a_function_as_a_metric_needs_a_mode():
         ("metrics.loss._target_=torchmetrics.R2Score", "another name"),
         (
             "metrics.f1._target_=torchmetrics.classification.BinaryF1Score",
-            "The metric 'f1' must make one number",
+            "The metric 'f1' must return one number",
         ),
         (f"{R2} solver.monitor=validation_r2 {PLATEAU}", "solver.scheduler.mode=max"),
         (f"{PLATEAU} solver.interval=step", "Leave out solver.interval"),

@@ -62,7 +62,7 @@ def own_loops(ranks):
 
 
 def on_three(ranks):
-    with pytest.raises(KernwerkError, match="differ in width"):
+    with pytest.raises(KernwerkError, match="differ in shape"):
         ranks.gather(torch.zeros(2, 1 + ranks.index))
     pair = torch.distributed.new_group([1, 2])
     if ranks.index:
