@@ -6,6 +6,8 @@ theme:
   font: false # No requests to a font server.
   features: [content.code.copy, navigation.sections, search.highlight]
 
+extra_css: [style.css]
+
 nav:
   - Start: index.md
   - Guides:
