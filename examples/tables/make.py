@@ -35,3 +35,12 @@ series.round(3).to_csv(HERE / "series.csv", index=False)
 # The week before next_week.csv, after new machines have added 40 to the load.
 later = power[-42:-21].assign(date=power["date"] + pd.Timedelta(days=7), load=(power["load"] + 40).round(1))
 later.to_csv(HERE / "labelled.csv", index=False)
+
+# A year of a cheap gas sensor beside a reference. Heat raises its signal, and its baseline wanders with age.
+days = np.arange(365).repeat(2)
+sensor = pd.DataFrame({"date": pd.Timestamp("2025-01-01") + pd.to_timedelta(days, "D"), "age": days})
+sensor["temperature"] = 14 - 10 * np.cos(2 * np.pi * days / 365) + random.normal(0, 2, len(days))
+co = random.gamma(4, 0.5, len(days))
+baseline = 0.4 * np.sin(days / 8) + random.normal(0, 0.1, len(days))
+sensor["signal"] = co + 0.15 * sensor["temperature"] + baseline
+sensor.assign(co=co).round({"temperature": 1, "signal": 2, "co": 2}).to_csv(HERE / "sensor.csv", index=False)
