@@ -1,8 +1,7 @@
 """`hsic_test(given=)` beside causal-learn's KCI: level and power.
 
-The test's constants were chosen on other simulations. Two changes followed a look at the first eight cases:
-residuals are divided by their fitted scale, and many columns get more landmarks. The last three cases had no
-part in its design.
+The cases named "unseen" had no part in the test's design. In those named "hard", the common cause is large
+beside the noise, and no smooth function of one or two directions.
 """
 
 import warnings
@@ -88,6 +87,21 @@ def ripples(random: np.random.Generator, a: np.ndarray, b: np.ndarray) -> Triple
     return height + 0.7 * a, np.logaddexp(0, 2 * height + b), z
 
 
+def hard(
+    columns: int,
+    cause: Callable[[np.ndarray], np.ndarray],
+    random: np.random.Generator,
+    a: np.ndarray,
+    b: np.ndarray,
+) -> Triple:
+    z = random.normal(size=(len(a), columns))
+    return cause(z.T) + a / 2, cause(z.T) + b / 2, z
+
+
+def tariff(z: np.ndarray) -> np.ndarray:
+    return np.digitize(z[0], [-0.7, 0.2, 1]) * np.where(z[1] > 0.4, 0.4, 1) + np.tanh(z[2])
+
+
 CASES: dict[str, Case] = {
     "post-non-linear, 1 column": partial(post_nonlinear, 1),
     "post-non-linear, 4 columns": partial(post_nonlinear, 4),
@@ -100,6 +114,10 @@ CASES: dict[str, Case] = {
     "unseen: skewed products, 3 columns": skewed,
     "unseen: counts, 2 columns": counts,
     "unseen: ripples on a map": ripples,
+    "hard: two products, 5 columns": partial(hard, 5, lambda z: z[0] * z[1] + np.sin(2 * z[0] + z[4])),
+    "hard: a threefold product, 4 columns": partial(hard, 4, lambda z: z[0] * z[1] * z[2]),
+    "hard: a slanted jump, 3 columns": partial(hard, 3, lambda z: 2.0 * (z[0] + z[1] > 0)),
+    "hard, unseen: a tariff, 4 columns": partial(hard, 4, tariff),
 }
 LINKS: dict[str, Link] = {
     "Linear": lambda a, e, strength: e + strength * a,

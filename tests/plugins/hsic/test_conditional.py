@@ -54,6 +54,21 @@ def test_level():
     assert np.mean(p_values <= 0.5) > 0.3
 
 
+@pytest.mark.parametrize(
+    "cause",
+    [
+        lambda z: np.where(z[0] > 0, 2 * (z[1] > 0.5), np.where(z[2] > -0.3, 1, -1)),
+        lambda z: 2 * np.sin(1.5 * z[0] * z[1]) + z[2] ** 2,
+    ],
+    ids=["thresholds", "a wavy pair among five columns"],
+)
+def test_a_common_cause_that_jumps_or_interacts_is_no_link(cause):
+    *z, a, b = noise(7, 400)
+    x, y, given = cause(z) + a / 2, cause(z) + b / 2, np.transpose(z)
+    assert hsic_test(x, y, given=given).p_value > 0.01
+    assert hsic_test(x, y + a / 4, given=given).p_value < 0.001
+
+
 def test_rare_events_that_never_coincide_are_no_evidence():
     x, y, z = np.zeros(400), np.zeros(400), noise(1, 400)[0]
     x[::20], y[1::20] = 1, 1  # Chance gives one coincidence.

@@ -1,8 +1,9 @@
 """The regression on `given` that a conditional test rests on.
 
-It is a Gaussian process on a basis: linear terms, a curve for each column, a kernel on all columns, and one
-on the directions that a first fit found to matter. Each kernel's eigenfunctions fall into bands from smooth
-to rough, and the evidence sets each band's prior variance, so there is no bandwidth to choose.
+It is a Gaussian process on a basis: linear terms, a curve for each column, jumps at thresholds, surfaces on
+the pairs of columns that interact most, a kernel on all columns, and one on the directions that a first fit
+found to matter. Each kernel's eigenfunctions fall into bands from smooth to rough, and the evidence sets each
+band's prior variance, so there is no bandwidth to choose.
 """
 
 import math
@@ -28,6 +29,12 @@ _FINER = 4
 _BAND_GROWTH = 3
 # How often the directions are found again, from a fit along the last ones.
 _ROUNDS = 3
+# The pairs of columns that get a surface, the most landmarks of one, and the most jumps.
+_PAIRS, _MAX_SURFACE, _JUMPS = 3, 40, 8
+# What each of a curve's smoothest functions counts in the search for pairs.
+_SMOOTHEST = (1, 0.7, 0.5)
+# So many columns of each side lead the search for pairs and jumps.
+_SEARCHED = 3
 # MacKay's updates. The variances need only be right within a factor of two.
 _UPDATES = 8
 # The rows at which a fit's slopes are taken, and among which landmarks are chosen.
@@ -76,10 +83,19 @@ class Basis:
     def of(cls, rows: Tensor, amounts: int, sides: Sequence[Tensor]) -> Self:
         """The first `amounts` columns are numbers, and the others the 0/1 columns of categories."""
         # From five numbers to eight the landmarks double, which costs power but keeps the level.
-        d, count = rows.shape[1], int(_landmarks_for(rows) * min(max(amounts - 2, 3), 6) / 3)
+        d, landmarks = rows.shape[1], _landmarks_for(rows)
+        count = int(landmarks * min(max(amounts - 2, 3), 6) / 3)
         identity, curves = torch.eye(d, dtype=rows.dtype), min(amounts, count // _MIN_CURVE)
         parts = [Part(torch.clone, (torch.arange(d) >= amounts).long())]
-        parts += [kernel_part(rows, identity[:, [k]], count // max(curves, 2)) for k in range(curves)]
+        each = max(landmarks // max(curves, 2), _MIN_CURVE)
+        parts += [kernel_part(rows, identity[:, [k]], each) for k in range(curves)]
+        additive = cls(rows, parts, identity)
+        means = additive.fit(sides)
+        errors = torch.cat([side[:, :_SEARCHED] for side in means.residuals], 1)
+        errors = errors / errors.std(0).clamp_min(1e-300)
+        pairs = _interacting_pairs(rows, parts[1:], errors) if curves > 2 else []
+        parts = [*parts, *_jumps(rows, errors, additive._smoother(means.variances))]
+        parts += [kernel_part(rows, identity[:, pair], min(count // 2, _MAX_SURFACE)) for pair in pairs]
         if d == 1:
             return cls(rows, parts, identity)
         basis = cls(rows, [*parts, kernel_part(rows, identity, count)], identity)
@@ -119,6 +135,13 @@ class Basis:
             variances = self._by_band(coefficients.square().sum(1)) / freedom
             variances = variances.clamp(1e-4 / sizes, 1 / ROUNDING / sizes)
         return Fit(coefficients, variances, (targets - self._values @ solution).split(widths, 1))
+
+    def _smoother(self, variances: Tensor) -> Tensor:
+        """An (n, k) matrix S, with which the fit of any values v is S Sᵀv."""
+        roots, n = variances.sqrt(), len(self._rows)
+        factor = torch.linalg.cholesky(roots[:, None] * self._gram * roots + torch.eye(len(roots)))
+        whitened = torch.linalg.solve_triangular(factor.T, self._values * roots, upper=True, left=False)
+        return torch.cat([whitened, whitened.new_full((n, 1), n**-0.5)], 1)
 
     def _steepest_directions(self, sides: Sequence[Tensor]) -> Tensor:
         """(d, e), a root of the mean outer product of a fit's gradients, with the steepest column first."""
@@ -175,6 +198,70 @@ def kernel_part(rows: Tensor, directions: Tensor, count: int, width: float = 1.0
     projection = axes[:, kept] / sizes[kept].sqrt()
     bands = ((torch.arange(len(kept)) / 2 + 1).log() / math.log(_BAND_GROWTH) + 1e-6).long()
     return Part(lambda rows: gram(rows @ directions) @ projection, bands)
+
+
+def _interacting_pairs(rows: Tensor, curves: Sequence[Part], errors: Tensor) -> list[list[int]]:
+    """The pairs of columns whose curves' products explain most of an additive fit's (n, t) errors."""
+    smooth = rows.new_zeros(len(rows), len(curves), len(_SMOOTHEST))
+    for k, curve in enumerate(curves):
+        values = curve.values(rows)
+        leading = torch.linalg.svd(values - values.mean(0), full_matrices=False).U[:, : len(_SMOOTHEST)]
+        smooth[:, k, : leading.shape[1]] = leading
+    flat = (smooth * smooth.new_tensor(_SMOOTHEST)).flatten(1)
+    explained = torch.stack([flat.T @ (flat * column[:, None]) for column in errors.T]).square().sum(0)
+    explained = explained.view(2 * smooth.shape[1:]).sum((1, 3))
+    pairs = torch.triu_indices(len(curves), len(curves), 1)
+    return pairs.T[explained[*pairs].argsort(descending=True, stable=True)[:_PAIRS]].tolist()
+
+
+def _jumps(rows: Tensor, errors: Tensor, smoother: Tensor) -> list[Part]:
+    """The 0/1 functions of boxes at whose edges a fit's (n, t) errors jump. Smooth data has none.
+
+    As in a tree, each box is an earlier one cut along a column. A box is (2, d) lower and upper bounds.
+    """
+    (n, d), orders = rows.shape, rows.argsort(0).T
+    parents = [rows.new_tensor([[-math.inf], [math.inf]]).repeat(1, d)]
+    for _ in range(_JUMPS):
+        # The gain that the best of so many cuts reaches by chance, with a margin.
+        best, halves = 2 * math.log(n * d * len(parents)) + 4, []
+        for parent in parents:
+            is_inside = _within(rows, parent[None])[:, 0].bool()
+            for k, order in enumerate(orders):
+                gain, edge = _best_cut(rows[:, k], order[is_inside[order]], errors, smoother)
+                if gain > best:
+                    best, halves = gain, [parent.clone(), parent.clone()]
+                    halves[0][1, k] = halves[1][0, k] = edge
+        if not halves:
+            break
+        parents += halves
+        step = _within(rows, halves[0][None])
+        new = step - smoother @ (smoother.T @ step)
+        size = (step * new).sum()
+        errors = errors - new @ (step.T @ errors) / size
+        errors, smoother = (
+            errors / errors.std(0).clamp_min(1e-300),
+            torch.cat([smoother, new / size.sqrt()], 1),
+        )
+    if len(parents) == 1:
+        return []
+    boxes = torch.stack(parents[1::2])
+    return [Part(lambda rows: _within(rows, boxes), torch.arange(len(boxes)))]
+
+
+def _best_cut(column: Tensor, order: Tensor, errors: Tensor, smoother: Tensor) -> tuple[float, float]:
+    """The most that one jump among these sorted rows takes from the squared errors, and its threshold."""
+    values, below = column[order], order[:-1]
+    if len(order) < 2 or values[0] == values[-1]:
+        return 0.0, 0.0
+    # Only the part of a step counts that the smooth fit could not have made.
+    sizes = torch.arange(1, len(order)) - smoother[below].cumsum_(0).square_().sum(1)
+    gains = errors[below].cumsum(0).square().sum(1) / sizes.clamp_min(1) * (values.diff() > 0)
+    at = int(gains.argmax())
+    return gains[at].item(), values[at : at + 2].mean().item()
+
+
+def _within(rows: Tensor, boxes: Tensor) -> Tensor:
+    return ((rows[:, None] > boxes[:, 0]) & (rows[:, None] <= boxes[:, 1])).all(2).to(rows)
 
 
 def _landmarks_for(rows: Tensor) -> int:
