@@ -19,6 +19,7 @@ from kernwerk import (
     KernwerkError,
     KernwerkWarning,
     KnownRows,
+    Ranks,
     Scaler,
     Split,
     Trend,
@@ -29,6 +30,7 @@ from kernwerk.utils import check_settings, permutation
 from kernwerk_plugins.matrix_kernel._averaging import CANDIDATE_NAMES
 from kernwerk_plugins.matrix_kernel._dictionary import is_default, make_terms
 from kernwerk_plugins.matrix_kernel._expansion import Expansion, column_importances, correlation, subsample
+from kernwerk_plugins.matrix_kernel._grams import Shard
 from kernwerk_plugins.matrix_kernel._inputs import (
     align_to_outputs,
     check_grams,
@@ -47,6 +49,12 @@ from kernwerk_plugins.matrix_kernel._problem import (
 )
 from kernwerk_plugins.matrix_kernel._selection import block_folds, drop_rows
 from kernwerk_plugins.matrix_kernel._targets import CurveBasis
+from kernwerk_plugins.matrix_kernel._transforms import (
+    MEMBER_NAMES,
+    TransformedExpansion,
+    Transforms,
+    make_learner,
+)
 
 # Of the mean weight. Where a row cannot be left out, this stands for a weight of 0.
 _LEAST_WEIGHT = 1e-12
@@ -106,6 +114,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
     device: Any = "cpu"
     random_state: Any = 0
     fix_typos: bool = True
+    transforms: Any = None
 
     def fit(self, X: Any, y: Any, cv_groups: Any = None, sample_weight: Any = None) -> Self:
         """Choose λ, and fit the coefficients, the kernel weights and the output kernel.
@@ -150,6 +159,8 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         self._output_names = list(range(y.shape[1]) if outputs is None else outputs)
         settings.output_kernel = align_to_outputs(self.output_kernel, outputs)
         settings.output_graph = align_to_outputs(self.output_graph, outputs)
+        if self._precomputed and self.transforms is not None:
+            raise KernwerkError("transforms need the columns. Give those in place of precomputed kernels.")
         if self._precomputed:
             x = check_grams(X)
         else:
@@ -217,25 +228,39 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         return replace(raw, x=x, y=y, weights=weights, target_scaler=self._target_scaler, unscaled_y=raw.y)
 
     def _learn(self, settings: FitSettings, data: TrainingData) -> tuple[FittedModel, Learner]:
-        terms, device = None, self._choose_device(len(data.y))
-        if not self._precomputed:
-            groups = self._columns.encode_groups(self.groups)
-            terms = make_terms(self._columns.input_names, self.kernels, self.by, groups, self.bandwidths)
-        expansion = Expansion(terms or []).to(device)
+        device = self._choose_device(len(data.y))
+        expansion = self._make_expansion(data).to(device)
         on_device = replace(
             data,
-            terms=terms,
+            terms=None if self._precomputed else expansion.terms,
             x=data.x.to(device),
             y=data.y.to(device),
             candidates=expansion.candidates,
             is_default=is_default(self.kernels, self.by, self.bandwidths),
         )
-        learner = Learner(settings, on_device)
+        shard = Shard(Ranks(), expansion.terms, on_device.x)
+        learner = make_learner(settings, on_device, shard, expansion)
         learner.fit()
         learner.warn_unless_converged(NotConverged)
-        expansion.assign(learner.solution(), data.x.new_empty(0) if self._precomputed else data.x)
+        expansion.assign(learner.solution(), data.x.new_empty(0) if self._precomputed else shard.x)
         expansion.cpu().requires_grad_(False)
         return FittedModel(expansion, learner.targets.curves, learner.lam), learner
+
+    def _make_expansion(self, data: TrainingData) -> Expansion:
+        if self._precomputed:
+            return Expansion([])
+        names, groups = self._columns.input_names, self._columns.encode_groups(self.groups)
+        dictionary = self.kernels, self.by, groups, self.bandwidths
+        if self.transforms is None:
+            return Expansion(make_terms(names, *dictionary))
+        transforms = Transforms(self.transforms, names, data.y.shape[1])
+        transforms.set_scaling(self._input_scaler)
+        if transforms.functions and names != self._columns.names:
+            raise KernwerkError(
+                "Functions in transforms take X as an array, but some of its columns are text, dates, "
+                "incomplete or left out. Give X as an array of numbers, or use transforms='shift'."
+            )
+        return TransformedExpansion(transforms, transforms.name_results(data.x), *dictionary)
 
     def _choose_device(self, rows: int) -> torch.device:
         return check_device(
@@ -375,7 +400,19 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
 
     @property
     def shares_(self) -> pd.DataFrame:
-        return pd.DataFrame(self._shares, CANDIDATE_NAMES[: len(self._shares)], self._output_names)
+        names = (
+            MEMBER_NAMES if isinstance(self._models[0].expansion, TransformedExpansion) else CANDIDATE_NAMES
+        )
+        return pd.DataFrame(self._shares, names[: len(self._shares)], self._output_names)
+
+    @property
+    def shifts_(self) -> np.ndarray:
+        check_is_fitted(self, "kernel_weights_")
+        expansion = self._models[0].expansion
+        shifts = expansion.transforms.raw_shifts() if isinstance(expansion, TransformedExpansion) else None
+        if shifts is None:
+            raise AttributeError("Only a fit with transforms='shift' has shifts_.")
+        return np.stack([shifts[:, inputs].sum(1).numpy() for inputs in self._columns.spans.values()], 1)
 
 
 def _as_split(data: TrainingData) -> Split:

@@ -90,6 +90,10 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribu
         robust: Whether to limit the pull of numeric targets that lie far from what the other rows predict.
         output_coordinates: (outputs,) or (outputs, k), where on a curve each numeric target lies. The output
             kernel is then smooth in these.
+        transforms: For outputs that are one function of shifted, scaled or mirrored inputs, the kernel
+            Lᵢⱼ·k(Tᵢx, Tⱼz). Give a function Tᵢ for each output, which takes and returns (n, columns) arrays
+            in the inputs' own units; or "shift" to learn Tᵢx = x − `shifts_`ᵢ. A learned L is then the
+            likeliest under a Gaussian process, and the average is one with the fit without transforms.
 
     Attributes:
         kernel_names_: (kernels,), the names of the base kernels.
@@ -98,6 +102,9 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribu
         output_correlation_: L as a DataFrame of correlations. Near ±1, two outputs are the same function of
             the inputs. It says nothing of their noise. An output that the inputs do not explain has 0.
         shares_: A DataFrame with each candidate's share in each output of the average.
+        shifts_: (outputs, columns), under transforms="shift", in the columns' units and for dates in days. A
+            later output has a greater one. Of outputs that repeat each other the first has 0, as has an
+            output that repeats none.
         lam_: The penalty λ that was used.
         path_: The arrays "lam" and "mse": each λ that was cross-validated, and its held-out error.
         route_: "exact" or "low_rank".
@@ -193,7 +200,7 @@ class MatrixKernelClassifier(ClassifierMixin, MatrixKernelEstimator):
     """`MatrixKernelRegressor` on one-hot targets. The output kernel shows how the classes relate.
 
     It has the regressor's settings and fitted attributes, with an output for each class, and takes the same
-    X. `robust` and `output_coordinates` are for numeric targets, and are refused.
+    X. `robust`, `output_coordinates` and `transforms` are for numeric targets, and are refused.
 
     Attributes:
         classes_: (classes,), the sorted labels, in the order of the outputs.

@@ -95,6 +95,13 @@ class Expansion(nn.Module):
 
         return _in_chunks(evaluate, x, 8 * _CHUNK_ROWS)
 
+    def scopes(self, columns: int) -> list[set[int]]:
+        """For each term, those of so many columns that it depends on."""
+        return [set(term.columns.tolist()) for term in self.terms]
+
+    def traceable(self) -> nn.Module:
+        return TraceableExpansion(self)
+
     def landmark_coefficients(self, terms: Sequence[int]) -> list[tuple[Term, Tensor]]:
         """On the low-rank route, those of these terms that are in use, each with its (landmarks, outputs)."""
         every = list(self.terms)
@@ -317,7 +324,7 @@ def column_importances(
     work = len(groups) * sample.shape[1] * max(len(expansion.coefficients), 1)
     sample = sample[: max(int(_MAX_IMPORTANCE_WORK / work), _MIN_IMPORTANCE_ROWS)]
     averaged, found = expansion.predict_candidates(sample), []
-    scopes = [set(term.columns.tolist()) for term in expansion.terms]
+    scopes = expansion.scopes(sample.shape[1])
     for index, columns in enumerate(groups):
         changed = sample.clone()
         changed[:, columns] = sample.roll(1 + index % max(len(sample) - 1, 1), 0)[:, columns]

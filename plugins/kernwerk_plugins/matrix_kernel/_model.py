@@ -37,16 +37,21 @@ from kernwerk_plugins.matrix_kernel._dictionary import (
 from kernwerk_plugins.matrix_kernel._expansion import (
     Expansion,
     Solution,
-    TraceableExpansion,
     column_importances,
     correlation,
     subsample,
 )
 from kernwerk_plugins.matrix_kernel._grams import Shard, unit_scales
-from kernwerk_plugins.matrix_kernel._learner import Learner
 from kernwerk_plugins.matrix_kernel._problem import FitSettings, TrainingData, thin
 from kernwerk_plugins.matrix_kernel._selection import block_folds
 from kernwerk_plugins.matrix_kernel._targets import interpolation
+from kernwerk_plugins.matrix_kernel._transforms import (
+    MEMBER_NAMES,
+    TransformedExpansion,
+    Transforms,
+    TransformsSetting,
+    make_learner,
+)
 
 # The features' means and covariances are estimated on a subsample.
 _SAMPLE_ROWS = 4096
@@ -78,6 +83,9 @@ class MatrixKernelModel(Model):
         rank: The maximum number of Nyström features for each kernel. By default 512, and 4,096 in all.
         centroids: Centre the kernels on means of five or more neighbouring rows, so that the model holds no
             training row. It then takes the low-rank route.
+        transforms: "shift" to learn an offset of the inputs for each output, or a function for each output
+            that maps the (rows, columns) NumPy array of inputs, in their own units, to one of that shape.
+            Output i is then fitted at Tᵢx. It needs block descent.
 
     Attributes:
         kernel_weights: (kernels,), after block descent. `structure` gives them after any solver.
@@ -108,6 +116,7 @@ class MatrixKernelModel(Model):
         bandwidths: Sequence[float] | None = None,
         rank: PositiveInt | None = None,
         centroids: bool = False,
+        transforms: TransformsSetting | None = None,
     ) -> None:
         super().__init__(shape)
         check_settings(MatrixKernelModel, {"rank": rank})
@@ -116,7 +125,12 @@ class MatrixKernelModel(Model):
         self._is_default, self._target_scaler = is_default(kernels, by, bandwidths), Scaler.identity()
         if by == "auto" and groups is None and len(shape.inputs) > 1:
             by = "input"  # A kernel for each pixel would be slow and say little.
-        self.expansion = Expansion(make_terms(self._column_names, kernels, by, groups, bandwidths))
+        names, dictionary = self._column_names, (kernels, by, groups, bandwidths)
+        self.expansion = (
+            Expansion(make_terms(names, *dictionary))
+            if transforms is None
+            else TransformedExpansion(Transforms(transforms, names, shape.n_outputs), names, *dictionary)
+        )
         for candidate in self.expansion.candidates:
             candidate.on_centroids = centroids
         for name in ("kernel_weights", "output_kernel", *_CURVE, *_FEATURES):
@@ -127,9 +141,14 @@ class MatrixKernelModel(Model):
         self, input_mean: Tensor, input_scale: Tensor, target_mean: Tensor, target_scale: Tensor
     ) -> None:
         self._target_scaler = Scaler(target_mean, target_scale)  # For messages during the fit.
+        if isinstance(self.expansion, TransformedExpansion):
+            parts = (each.expand(self.shape.inputs).flatten() for each in (input_mean, input_scale))
+            self.expansion.transforms.set_scaling(Scaler(*parts))
 
     @torch.no_grad()
     def prepare(self, train: Split) -> None:
+        if isinstance(self.expansion, TransformedExpansion):
+            raise KernwerkError("Gradient steps cannot fit model.transforms. Use solver=block_descent.")
         x, terms, outputs = train.inputs.flatten(1), self.expansion.terms, self.shape.n_outputs
         for term in terms:
             term.fit(x)
@@ -162,7 +181,7 @@ class MatrixKernelModel(Model):
             coefficients = self.feature_scales[:, None] * self._loadings()
             self.expansion.coefficients.data, self.mixing.data = coefficients, self.mixing.new_empty(0)
             self.expansion.intercept.sub_(self.feature_means @ coefficients)
-        self.add_module("expansion", TraceableExpansion(self.expansion))
+        self.add_module("expansion", self.expansion.traceable())
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -174,6 +193,12 @@ class MatrixKernelModel(Model):
             if name.rpartition(".")[2] in sized and state_dict.get(name, tensor).shape != tensor.shape:
                 tensor.data = torch.empty_like(state_dict[name], device=tensor.device)
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    @property
+    def shifts(self) -> Tensor | None:
+        """(outputs, columns) in the columns' own units, as the regressor's `shifts_`; or None without any."""
+        is_transformed = isinstance(self.expansion, TransformedExpansion)
+        return cast(TransformedExpansion, self.expansion).transforms.raw_shifts() if is_transformed else None
 
     def _loadings(self) -> Tensor:
         return self.amplitudes[self.feature_owner, None] * self.expansion.coefficients @ self.mixing
@@ -211,7 +236,10 @@ class MatrixKernelModel(Model):
         )
         bars = [Bars("Kernel weights", "weight", dict(in_use[:_MAX_BARS]))] if in_use else []
         correlations = correlation(output_kernel.double(), self._has_signal).tolist()
-        return [Note(note), *bars, HeatMap("Output kernel", labels, labels, correlations)]
+        blocks: list[Block] = [Note(note), *bars, HeatMap("Output kernel", labels, labels, correlations)]
+        if isinstance(self.expansion, TransformedExpansion):
+            blocks += self.expansion.transforms.report(labels)
+        return blocks
 
 
 def _decorrelate(term: Term, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -287,7 +315,7 @@ class BlockDescent(FitSettings, Solver):
             output_names=[str(output) for output in model.shape.outputs],
         )
         self._shard = Shard(problem.ranks, terms, self._x, candidates)
-        self._learner = Learner(self._fit_settings(), self._data, self._shard)
+        self._learner = make_learner(self._fit_settings(), self._data, self._shard, model.expansion)
 
     def _groups_to_hold_out(self, train: Split) -> Any:
         if not self.holds_out_groups:
@@ -303,7 +331,7 @@ class BlockDescent(FitSettings, Solver):
             found = self._shard.coordinate(self._step)
         objective, metrics, done, model.kernel_weights, model.output_kernel, *rest = found
         coefficients, intercept, weights, *curves = rest
-        model.expansion.assign(Solution(coefficients, intercept, weights), self._x)
+        model.expansion.assign(Solution(coefficients, intercept, weights), self._shard.x)
         if curves:
             model.curve_coordinates, model.curve_bandwidth, model.curve_factor = curves
         return Step(torch.tensor(objective, dtype=torch.float64), metrics, done)
@@ -387,11 +415,12 @@ class BlockDescent(FitSettings, Solver):
         shares = self._learner.targets.output_shares()
         if shares is None:
             return []
+        names = MEMBER_NAMES if isinstance(self._model.expansion, TransformedExpansion) else CANDIDATE_NAMES
         note = (
-            "The prediction is an average of four fits, by their held-out errors. The kernel weights, the "
-            "output kernel and the plots below are those of block descent."
+            "The prediction is an average of these fits, by their held-out errors. The kernel weights, the "
+            "output kernel and the plots below are those of the first."
         )
-        return [Note(note), HeatMap("Shares", CANDIDATE_NAMES, self._data.output_names, shares.tolist())]
+        return [Note(note), HeatMap("Shares", names, self._data.output_names, shares.tolist())]
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self._shard.ranks.index else self._learner.state()
