@@ -149,10 +149,16 @@ def _for_model(data: Data, forward: Forward | None, ranks: Ranks) -> Data:
         splits[name] = (
             split._for_model(layout) if is_lazy else replace(split, inputs=layout.for_model(split.inputs))
         )
-    train = splits["train"]
-    shape = replace(data.shape, parts=train._parts)
-    shape = replace(shape, inputs=train.input_shape) if data.train._parts else shape
-    return replace(data, shape=shape, **splits, _layout=layout)
+    shape = replace(data.shape, inputs=splits["train"].input_shape) if data.train._parts else data.shape
+    return replace(data, shape=_with_inputs(shape, splits["train"], layout), **splits, _layout=layout)
+
+
+def _with_inputs(shape: Shape, train: Samples, layout: BatchLayout) -> Shape:
+    """The shape with the form in which the model takes the inputs."""
+    is_own = layout.forward is not None and layout.forward.is_own
+    is_cast = is_own and not (train._parts or train._input_dtype.is_floating_point)
+    dtype = str(train._input_dtype).removeprefix("torch.") if is_cast else None
+    return replace(shape, parts=train._parts, input_dtype=dtype)
 
 
 def as_dataset(source: Any, batch: Mapping[str, Any] | None = None) -> Dataset:
@@ -312,9 +318,8 @@ def _check_source(source: Any) -> Any:
 
 def _assemble(name: str, splits: dict[str, Samples], layout: BatchLayout, roles: str) -> Data:
     """Assemble `Data` whose inputs are not standardised, just as under plain Lightning."""
-    shape = replace(
-        _infer_shape(splits), parts=splits["train"]._parts, multilabel=layout.task == "multilabel"
-    )
+    shape = replace(_infer_shape(splits), multilabel=layout.task == "multilabel")
+    shape = _with_inputs(shape, splits["train"], layout)
     if layout.target and not shape.classification and isinstance(layout.target[0], str):
         numbered = tuple(f"{layout.target[0]}{index}" for index in range(shape.n_outputs))
         shape = replace(shape, outputs=layout.target if len(layout.target) == shape.n_outputs else numbered)

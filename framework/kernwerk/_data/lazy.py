@@ -107,12 +107,8 @@ class LazySplit:
         #: As in `Split`.
         self.blocks: Tensor | None = None
 
-        # A hook or collate_fn may not work on a single sample.
-        first = self._read_one(self._indices[: 1 if self._sampler is None else self._sampler.batch_size])
-        self.input_shape, self._parts = first.input_shape, first._parts
-        self._spec = replace(
-            self._spec, input_shape=self.input_shape, items_per_worker=_items_per_worker, observe=None
-        )
+        first = self._probe()
+        self._spec = replace(self._spec, items_per_worker=_items_per_worker, observe=None)
         self._roles = self._spec.layout.describe(seen[0]) if self._spec.layout.labelled else ""
         # At least 4 bytes a value, since integers will become float32.
         self._row_bytes = sum(
@@ -247,9 +243,7 @@ class LazySplit:
         split._spec = replace(
             self._spec, layout=replace(self._spec.layout, forward=layout.forward), input_shape=None
         )
-        first = split._read_one(self._indices[: 1 if self._sampler is None else self._sampler.batch_size])
-        split.input_shape, split._parts = first.input_shape, first._parts
-        split._spec = replace(split._spec, input_shape=split.input_shape)
+        split._probe()
         return split
 
     def _with_blocks(self, blocks: Tensor) -> Self:
@@ -270,6 +264,13 @@ class LazySplit:
 
     def _identity(self) -> list[bytes | memoryview]:
         return [self.fingerprint().encode()]
+
+    def _probe(self) -> Split:
+        """Note the form of the inputs, from a whole batch since a hook or collate_fn may need one."""
+        first = self._read_one(self._indices[: 1 if self._sampler is None else self._sampler.batch_size])
+        self.input_shape, self._parts, self._input_dtype = first.input_shape, first._parts, first._input_dtype
+        self._spec = replace(self._spec, input_shape=self.input_shape)
+        return first
 
     def _reorders(self) -> bool:
         """Whether a collate_fn or a hook reorders a batch, as by sorting its rows by length."""

@@ -116,6 +116,7 @@ class Moments:
 
 
 def _chunks(values: Tensor) -> tuple[Tensor, ...]:
+    values = values.byte() if values.dtype == torch.bool else values  # torch subtracts from no booleans.
     rows = _MAX_CHUNK_VALUES // max(values.shape[1:].numel(), 1)
     return values.split(max(rows, 1)) if values.ndim > 1 else (values,)
 

@@ -36,6 +36,8 @@ class Shape:
         multilabel: Whether each output is a label that a sample has (1) or lacks (0).
         parts: If the inputs come as `Inputs`, each one's keyword or position, dtype, and shape in the first
             batch. `inputs` is then the shape of the first of them.
+        input_dtype: If a user's own module takes one tensor of bytes, short integers or booleans, that dtype.
+            A run holds the values as floats.
     """
 
     inputs: tuple[int, ...]
@@ -45,6 +47,7 @@ class Shape:
     # A run's fingerprint includes the `repr`, which must stay that of earlier formats.
     multilabel: bool = field(default=False, repr=False)
     parts: tuple[tuple[Key, str, tuple[int, ...]], ...] = field(default=(), repr=False)
+    input_dtype: str | None = field(default=None, repr=False, compare=False)
 
     @property
     def has_probabilities(self) -> bool:
@@ -300,6 +303,10 @@ class Split:
     def _parts(self) -> tuple[tuple[Key, str, tuple[int, ...]], ...]:
         """As in `Shape`."""
         return parts_of(self.inputs)
+
+    @property
+    def _input_dtype(self) -> torch.dtype:
+        return tensors_of(self.inputs)[0].dtype
 
     @property
     def _indices(self) -> np.ndarray:

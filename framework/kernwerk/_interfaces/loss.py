@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,22 @@ _NON_NEGATIVE_FUNCTIONS = (
 _CALL_ERRORS = (RuntimeError, TypeError, ValueError, IndexError)
 
 
+class _OfBase:
+    """An attribute that is that of the loss's `base`, until the loss or its class sets it."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, loss: "Loss | None", owner: type) -> bool:
+        if loss is None:
+            return False
+        base = loss._modules.get("base")
+        return vars(loss).get(self._name, isinstance(base, Loss) and getattr(base, self._name))
+
+    def __set__(self, loss: "Loss", value: bool) -> None:
+        vars(loss)[self._name] = value
+
+
 class Loss(nn.Module):
     """Base class of training losses.
 
@@ -42,7 +58,7 @@ class Loss(nn.Module):
         min_batch_size: The fewest samples on which it is defined. A smaller last batch joins the one before.
         needs_classes: The loss is for classification only.
         needs_labels: The loss takes a logit and a 0/1 target for each output. A run then leaves numeric
-            targets unscaled, as labels.
+            targets unscaled, as labels. A loss that holds another as `base` takes these two from it.
         needs_groups: `forward` takes a further argument `groups`, the (n,) group index of each sample.
         continuous_groups: Set by a run: whether those indices number the values of a continuous attribute in
             rising order, so that close ones are alike.
@@ -65,8 +81,8 @@ class Loss(nn.Module):
     spans_batch: bool = False
     offset_free: bool = False
     min_batch_size: int = 1
-    needs_classes: bool = False
-    needs_labels: bool = False
+    needs_classes: bool = cast(bool, _OfBase())
+    needs_labels: bool = cast(bool, _OfBase())
     needs_groups: bool = False
     continuous_groups: bool | tuple[bool, ...] = False
     attributes: Tensor | None = None
@@ -268,7 +284,13 @@ class LossAdapter(Loss):
         prediction, target = align(prediction, target)
         if self._takes_log_probabilities:  # Unbounded on logits; log-probabilities stay as they are.
             prediction = prediction.log_softmax(1)
-        value = self._value(prediction, target) if self._checked else self._first_value(prediction, target)
+        try:
+            value = (
+                self._value(prediction, target) if self._checked else self._first_value(prediction, target)
+            )
+        except RuntimeError:  # The guard may know the cause, which the first batch did not show.
+            with _MisuseGuard(self._name, len(target)):
+                value = self._value(prediction, target)
         if not isinstance(value, Tensor) or value.shape not in ((), (1,), target.shape[:1], target.shape):
             found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
             raise KernwerkError(f"The loss {self._name} must return a scalar tensor, not {found}.")
@@ -306,6 +328,11 @@ class _MisuseGuard(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         rows, kwargs = self._rows, kwargs or {}
+        if func is functional.binary_cross_entropy and ((args[0] < 0) | (args[0] > 1)).any():
+            raise KernwerkError(
+                f"The loss {self._name} takes probabilities, but the model's outputs lie outside 0 to 1, as "
+                "logits do. Use loss=binary_cross_entropy or torch.nn.BCEWithLogitsLoss."
+            )
         if func in _NON_NEGATIVE_FUNCTIONS and (args[1] < 0).any():  # The loss would be unbounded below.
             raise KernwerkError(
                 f"The loss {self._name} got negative targets, as a run standardises numeric ones. If they "

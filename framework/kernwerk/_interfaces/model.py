@@ -8,6 +8,7 @@ from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Inputs, Shape, Split, tensors_of
@@ -22,6 +23,7 @@ _VALUES_OF_A_TOKEN = 256
 _CALL_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
 
 _TAP = "_feature_tap"
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "neg", "pow", "square", "diff", "matmul"}
 
 
 class Model(nn.Module):
@@ -151,9 +153,11 @@ class ModuleAdapter(Model):
     def __init__(self, shape: Shape, module: nn.Module, feature_layer: str | None = None) -> None:
         super().__init__(shape)
         self.module, self._feature_layer = module, feature_layer
-        #: How a single input of integers reaches the module.
-        self._form: str | None = None
-        if not shape.parts:
+        #: How a single input of integers or booleans reaches the module.
+        self._form: str | torch.dtype | None = None
+        if shape.input_dtype and not shape.parts:
+            self._choose_dtype(getattr(torch, shape.input_dtype))
+        elif not shape.parts:
             self.try_on(self._zeros())
         elif len(shape.parts) == 1 and "int" in shape.parts[0][1]:
             self._choose_form(Inputs({shape.parts[0][0]: self._zeros().long()}))
@@ -171,6 +175,9 @@ class ModuleAdapter(Model):
             inputs = inputs.map(
                 lambda x: x.squeeze(1) if self._form == "vector" else x.to(self._like().dtype)
             )
+        elif isinstance(self._form, torch.dtype) and isinstance(inputs, Tensor):
+            narrow = inputs.to(self._form)
+            inputs = narrow if torch.compiler.is_exporting() or (narrow == inputs).all() else inputs
         outputs, width = self._call(inputs), self.shape.n_outputs
         if width == 1 and outputs.ndim == 1:
             outputs = outputs[:, None]
@@ -205,9 +212,7 @@ class ModuleAdapter(Model):
                 expected = f"the inputs {{{', '.join(parts)}}}"
                 advice = "data.inputs chooses among a batch's items." if isinstance(error, TypeError) else ""
             elif has_embedding(self):
-                advice = (
-                    "Only int32 and int64 inputs of your own data keep their dtype, so call inputs.long()."
-                )
+                advice = "These inputs are no int32 or int64, so call inputs.long()."
             raise KernwerkError(
                 f"{type(self.module).__name__} must take {expected}, but gave: "
                 f"{' '.join(str(error).split()).removesuffix('.')}. {advice}".rstrip()
@@ -223,11 +228,37 @@ class ModuleAdapter(Model):
                 return self.try_on(zeros)
         self._form = None
 
+    def _choose_dtype(self, dtype: torch.dtype) -> None:
+        """Keep it for a module that needs it or asks for it. Others get floats, which never wrap around."""
+        try:
+            with _DtypeUse(dtype) as use:
+                self.try_on(self._zeros().to(dtype))
+        except KernwerkError:
+            return self.try_on(self._zeros())
+        with suppress(KernwerkError):
+            if use.wraps or not use.is_read:
+                return self.try_on(self._zeros())
+        self._form = dtype
+
     def _like(self) -> Tensor:
         return next((p for p in self.parameters() if p.is_floating_point()), torch.empty(0))
 
     def _zeros(self) -> Tensor:
         return torch.zeros(2, *self.shape.inputs, dtype=self._like().dtype, device=self._like().device)
+
+
+class _DtypeUse(TorchFunctionMode):
+    """Sees whether code asks a tensor of a narrow dtype for its dtype, and whether it calculates in that."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype, self.is_read, self.wraps = dtype, False, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "").strip("_")
+        self.is_read |= result is self._dtype or (name == "is_floating_point" and not result)
+        self.wraps |= name in _ARITHMETIC and getattr(result, "dtype", None) == self._dtype
+        return result
 
 
 def call_module(module: nn.Module, inputs: Tensor | Inputs) -> Tensor:

@@ -219,6 +219,10 @@ class _MadeUpRows:
 
     def _like_training(self, count: int) -> Tensor:
         shape, scaler = self._predictor.shape, self._pipeline.input_scaler
+        if shape.input_dtype:
+            end = 2 if shape.input_dtype == "bool" or has_embedding(self._predictor.model) else 128
+            values = torch.randint(end, (count, *shape.inputs), generator=self._generator)
+            return values.to(getattr(torch, shape.input_dtype))
         recogniser = self._pipeline.router.recogniser if self._predictor.known else None
         drawn = count if recogniser is None else _CANDIDATE_ROWS
         noise = torch.randn(drawn, *shape.inputs, dtype=torch.float64, generator=self._generator)

@@ -198,7 +198,8 @@ def stack_checkpoints(members: Sequence[Mapping[str, Any]], weights: Any) -> dic
     first = members[0]
     if first["shape"].get("multilabel"):
         raise KernwerkError("Models of several labels a row cannot be stacked. Average their probabilities.")
-    if any(each[key] != first[key] for each in members for key in ("shape", "encoding", "images")):
+    forms = [(Shape(**each["shape"]), each["encoding"], each["images"]) for each in members]
+    if any(form != forms[0] for form in forms):
         raise KernwerkError("The members of a stack must have the same columns and targets. Fit them alike.")
     means = [Scaler(**each["targets"]).undo(each["mean_output"] + each["offset"]) for each in members]
     ranges = [each["range"] for each in members if each["range"] is not None]

@@ -351,6 +351,7 @@ class RowReader:
             )
             rows = layout.pick(rows)[0]
         tensors = rows.tensors if isinstance(rows, Inputs) else {parts[0][0]: as_tensor(rows)}
+        is_unnamed = len(tensors) > 1 and all(isinstance(key, int) for key in tensors)
         given, inputs = {name(key): each.detach().cpu() for key, each in tensors.items()}, {}
         for key, dtype, sample in parts:
             value = given.get(name(key), torch.empty(()))
@@ -361,6 +362,11 @@ class RowReader:
                     f"This model takes {', '.join(shapes)}. Give a batch like those of training."
                 )
             inputs[key] = cast = value.to(getattr(torch, dtype))
+            if is_unnamed and cast.is_floating_point() and not value.is_floating_point():
+                raise KernwerkError(
+                    f"The input {name(key)} had floats in training, but its place in this tuple has whole "
+                    "numbers, as an id has. Give the inputs in the order and the dtypes of training."
+                )
             if not value.isfinite().all() or not (cast.is_floating_point() or (cast == value).all()):
                 raise KernwerkError(
                     f"The input {name(key)} holds NaN, infinity, or values that are no {dtype}."

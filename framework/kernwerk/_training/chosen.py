@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from kernwerk._data.lazy import LazySplit
 from kernwerk._interfaces.task import Result, Run
 from kernwerk._training.preparation import PreparedData
 from kernwerk._training.refitting import Fitted
@@ -26,6 +27,8 @@ def with_chosen(
         "data.task": task,
         "data.cv": dependence.kind if dependence else "rows",
     }
+    if isinstance(train := data.splits["train"], LazySplit):
+        known["data.workers"] = train._spec.workers
     chosen: dict[str, Any] = {}
     for kind, component in {**components, "model": fitted.predictor.model, "trainer": None}.items():
         for key, value in _of_component(run.config.get(kind), component, kind, known):

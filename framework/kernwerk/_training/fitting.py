@@ -213,7 +213,8 @@ def complete_trained(
 
     metadata, device = _checkpoint_metadata(data, run) | entries | {"trend": None}, options.devices.local
     samples, extras = data.standardise("train", device), Extras.NONE if entries["unmeasured"] else Extras.ALL
-    trained = TrainingResult(model.to(device), {"steps": steps}, [], samples.sample(run.seed, run.ranks), {})
+    in_memory, settled = samples.sample(run.seed, run.ranks), {"trainer.accelerator": device.type}
+    trained = TrainingResult(model.to(device), {"steps": steps}, [], in_memory, settled)
     return _complete(_Fit(Loss(), solver, metadata, data, samples, options, run, extras, None), trained)
 
 

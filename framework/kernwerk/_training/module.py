@@ -34,7 +34,7 @@ from kernwerk._registry.metrics import Metrics
 from kernwerk._training.options import TrainingPlan, apply_limit
 from kernwerk.lightning import KernwerkDataModule, KernwerkModule
 from kernwerk.lightning._data import whole_epoch
-from kernwerk.lightning._module import TargetKind, fsdp_root, prediction_errors, with_full_params
+from kernwerk.lightning._module import TargetKind, errors_of_rows, fsdp_root, mean_errors, with_full_params
 from kernwerk.utils import permutation
 
 # The subsample for fitting the loss, the offset and the training error. It is enough for a mean.
@@ -277,7 +277,9 @@ class SolverModule(KernwerkModule):
         if self.loss.offset_free:  # Every rank has all outputs.
             self._fit_offset([(outputs.double(), samples.targets)], SINGLE_PROCESS)
         shifted, kind = self._with_offset(outputs), self._kind_of_target(outputs, samples.targets)
-        errors = prediction_errors(shifted, samples.targets, samples.groups, self.loss, kind)
+        errors = mean_errors(
+            *errors_of_rows(shifted, samples.targets, self.loss, kind), samples.groups, self.loss
+        )
         return SubsampleMetrics(*errors, outputs.double().mean(0).cpu())
 
     def _subsample_outputs(self) -> tuple[Tensor, Split]:

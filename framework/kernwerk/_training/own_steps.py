@@ -34,6 +34,7 @@ from kernwerk._registry.objects import ModuleFactory
 from kernwerk._registry.stored import packages
 from kernwerk._storage.checkpoint import FORMAT_VERSION, read_checkpoint
 from kernwerk._storage.folder import CHECKPOINT
+from kernwerk._training.chosen import with_chosen
 from kernwerk._training.evaluation import evaluate
 from kernwerk._training.fitting import Components, complete_trained
 from kernwerk._training.options import TrainerOptions, bounded_parameters
@@ -157,7 +158,8 @@ def train_own_steps(
             return replace(logged, notes=[fitted.content["unmeasured"] if fitted else str(refusal)])
         measured = make_result(title, fitted, data, evaluate(fitted, data, parts.metrics, run), parts.solver)
         blocks = [*logged.blocks, measured.summary, *measured.blocks]
-        return replace(logged, metrics=measured.metrics | logged.metrics, blocks=blocks, notes=measured.notes)
+        both = replace(logged, metrics=measured.metrics | logged.metrics, blocks=blocks, notes=measured.notes)
+        return with_chosen(both, run, fitted, data, {"data": dataset})
 
 
 # The data, and the settings that it leaves without effect

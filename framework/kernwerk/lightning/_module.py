@@ -375,10 +375,10 @@ class KernwerkModule(BaseModule):
         """The metrics of a validation or test pass by their logged names, and its squared error."""
         outputs, targets, groups = predictions.concatenate()
         kind = self._kind_of_target(outputs, targets)
-        error, squared_error = prediction_errors(outputs, targets, groups, self.loss, kind)
+        errors, squares = errors_of_rows(outputs, targets, self.loss, kind)
+        error, squared_error = mean_errors(errors, squares, groups, self.loss)
         found = predictions.losses() | {"error": error}
         for attribute, masks in self.grouping.members(groups) if self._logs_groups() else ():
-            errors = errors_of_rows(outputs, targets, self.loss, kind)[0]
             means = {
                 f"error/{attribute}={label}": errors[mask].nanmean().item() for label, mask in masks.items()
             }
@@ -472,10 +472,8 @@ class _Predictions:
         }
 
 
-def prediction_errors(
-    outputs: Tensor, targets: Tensor, groups: Tensor | None, loss: Loss, kind: TargetKind
-) -> tuple[float, float]:
-    """The prediction error (error rate or squared error), and the squared error.
+def mean_errors(errors: Tensor, squares: Tensor, groups: Tensor | None, loss: Loss) -> tuple[float, float]:
+    """From `errors_of_rows`, the prediction error (error rate or squared error), and the squared error.
 
     The latter keeps improving while an error rate on few samples stays flat. If the loss uses groups, both
     are those of the worst group, so that early stopping does not work against the loss.
@@ -495,7 +493,6 @@ def prediction_errors(
             return errors.nanmean().item()
         return max(errors[groups == group].nanmean().item() for group in groups.unique())
 
-    errors, squares = errors_of_rows(outputs, targets, loss, kind)
     return mean(errors), mean(squares)
 
 

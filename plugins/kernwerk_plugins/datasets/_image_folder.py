@@ -107,6 +107,10 @@ class ImageFolder(Dataset):
             group_labels={"domain": domains} if domains else None,
         )
 
+    def chosen_settings(self) -> dict[str, Any]:
+        """With "auto", folders that look like domains are refused."""
+        return {"layout": "class"} if self.layout == "auto" else {}
+
     def _training_images(self, test_images: list[_Image]) -> list[_Image]:
         images = _list_images(self.path)
         if self.layout != "domain/class":

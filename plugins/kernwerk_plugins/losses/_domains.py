@@ -80,14 +80,6 @@ class _DomainLoss(Loss):
             raise KernwerkError("base must be a mean over rows, such as mse, mae or cross_entropy.")
         self.base, self.weight, self._idle_batches = base, weight, 0
 
-    @property
-    def needs_classes(self) -> bool:  # type: ignore[override]
-        return self.base.needs_classes
-
-    @property
-    def needs_labels(self) -> bool:  # type: ignore[override]
-        return self.base.needs_labels
-
     def forward(
         self,
         prediction: Tensor,

@@ -220,13 +220,8 @@ class GroupDRO(Loss):
         super().__init__()
         if base.spans_batch:
             raise KernwerkError("base must be a mean over rows, such as mse, mae or cross_entropy.")
-        self.base, self.step_size = base, step_size
-        self.needs_classes, self.needs_features = base.needs_classes, base.needs_features
+        self.base, self.step_size, self.needs_features = base, step_size, base.needs_features
         self.register_buffer("log_weights", torch.empty(0))
-
-    @property
-    def needs_labels(self) -> bool:  # type: ignore[override]
-        return self.base.needs_labels
 
     def forward(
         self,

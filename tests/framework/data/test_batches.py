@@ -267,6 +267,47 @@ def test_integers_still_reach_a_linear_layer_as_floats(dtype):
     np.testing.assert_allclose(*found, atol=1e-6)
 
 
+class Prepares(nn.Linear):
+    def __init__(self, how):
+        torch.manual_seed(0)
+        super().__init__(3, 1)
+        self.how = how
+
+    def forward(self, x):
+        return super().forward(PREPARATIONS[self.how](x))
+
+
+PREPARATIONS = {
+    "asks": lambda x: x / 255 if x.dtype == torch.uint8 else x,
+    "asks for floats": lambda x: x if x.is_floating_point() else x / 255,
+    "would wrap": lambda x: (x - torch.tensor(128, dtype=x.dtype)) / 128,
+    "needs booleans": lambda x: (~x).float(),
+    "nothing": lambda x: x,
+}
+
+
+@pytest.mark.parametrize("how", [*PREPARATIONS][:-1])
+def test_bytes_and_booleans_stay_so_for_a_module_that_wants_them(how):
+    x = torch.randint(256, (64, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    x = x > 99 if "booleans" in how else x
+    ready = PREPARATIONS[how](x.float() if "wrap" in how else x)
+    expected = fit(TensorDataset(ready, Y), Prepares("nothing"), "mse", trainer=BRIEF).predict(ready)
+    fit([*zip(x, Y, strict=True)], Prepares(how), "mse", trainer=BRIEF).save("trained")
+    np.testing.assert_allclose(load("trained", model=Prepares(how)).predict(x.numpy()), expected, atol=1e-5)
+
+
+def test_an_id_in_a_tuple_is_not_taken_for_an_input_of_floats():
+    class Adds(Two):
+        def forward(self, a, b):
+            return super().forward(a, b[:, None].expand(-1, 2))
+
+    predictor, numbers = fit(TensorDataset(A, B[:, 0], Y), Adds(), "mse", trainer=BRIEF), torch.arange(64)
+    for rows in (A, numbers), TensorDataset(A, numbers):
+        with pytest.raises(KernwerkError, match="input b had floats in training"):
+            predictor.predict(rows)
+    assert (predictor.predict({"a": A, "b": numbers}) == predictor.predict((A, numbers.float()))).all()
+
+
 def test_one_input_of_floats_may_be_padded_to_any_length():
     class Pooled(nn.Linear):
         def forward(self, series):

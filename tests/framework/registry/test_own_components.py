@@ -209,6 +209,14 @@ def test_a_loss_of_counts_or_probabilities_refuses_standardised_targets():
         build("loss", nn.PoissonNLLLoss())(torch.zeros(2), torch.tensor([-1.0, 1.0]), None)
 
 
+def test_a_loss_of_probabilities_says_when_it_gets_logits():
+    fresh, used, labels = build("loss", nn.BCELoss()), build("loss", nn.BCELoss()), torch.ones(2, 1)
+    used(labels / 2, labels)
+    for loss in fresh, used:
+        with pytest.raises(KernwerkError, match=r"takes probabilities.*BCEWithLogitsLoss"):
+            loss(2 * labels, labels)
+
+
 def test_data_comes_as_an_object_or_is_made_under_the_seed():
     pairs = [(torch.full((3,), float(i)), i % 2) for i in range(6)]
     assert build("data", pairs).load(0).train.targets.tolist() == [0, 1] * 3

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from kernwerk import build, load
 from kernwerk.lightning import KernwerkModule
+from reference.images import write_images
 from reference.texts import Texts, texts
 
 
@@ -129,6 +130,13 @@ def test_the_matrix_kernel_says_what_it_chose(kernwerk, sites, undrawn):
     assert chosen["auto.solver.lam"] == run.metrics["solver/lam"]
     assert (chosen["auto.solver.route"] == "low_rank") == run.metrics["solver/low_rank"]
     assert "auto.solver.average" not in chosen
+
+
+def test_an_image_folder_says_what_it_chose(kernwerk, undrawn):
+    write_images("images", 4)
+    run = kernwerk("train data=image_folder data.path=images data.size=8 trainer.max_steps=1 logger=csv")
+    chosen = yaml.safe_load((run.folder / "csv" / "hparams.yaml").read_text())
+    assert (chosen["auto.data.workers"], chosen["auto.data.layout"]) == (0, "class")
 
 
 def test_a_trainer_of_ones_own_logs_terms_and_groups():
