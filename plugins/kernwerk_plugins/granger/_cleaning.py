@@ -19,6 +19,7 @@ from kernwerk_plugins.granger._messages import Messages, format_names
 from kernwerk_plugins.granger._panel import Panel, means_by, normal_scores
 from kernwerk_plugins.granger._seasons import (
     TimeTerm,
+    centred_columns,
     find_terms,
     harmonics,
     note_terms,
@@ -121,9 +122,8 @@ def clean(
         terms = find_terms(panel, given_seasons, find_seasons, find_trends, offsets_removed)
     if terms:
         values = values.copy()
-        values[:, panel.series], has_term = subtract_terms(
-            values[:, panel.series], terms, panel, offsets_removed, selective=True
-        )
+        x, series = centred_columns(terms, panel, offsets_removed), panel.series
+        values[:, series], has_term = subtract_terms(values[:, series], terms, x, panel, selective=True)
         note_terms(terms, has_term, panel, messages)
 
     # What is left of a series that was all offset, response or season is rounding, and must not be scaled up.

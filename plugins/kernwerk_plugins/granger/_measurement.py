@@ -11,7 +11,7 @@ import torch
 from kernwerk_plugins.granger._cleaning import CleanedPanel
 from kernwerk_plugins.granger._design import Design
 from kernwerk_plugins.granger._panel import Panel
-from kernwerk_plugins.granger._seasons import subtract_terms
+from kernwerk_plugins.granger._seasons import centred_columns, subtract_terms
 
 # By order, the standard errors by which noise must show. Two lags can mimic feedback, so they need proof.
 _NOISE_ERRORS = {1: 0, 2: 3}
@@ -88,7 +88,8 @@ def measure_roughness(raw: Panel, cleaned: CleanedPanel) -> np.ndarray:
     if len(rows) < _MIN_ROWS:
         return np.ones(len(panel.nodes))
     if cleaned.terms:
-        values = subtract_terms(values, cleaned.terms, panel, cleaned.offsets_removed, selective=False)[0]
+        x = centred_columns(cleaned.terms, panel, cleaned.offsets_removed)
+        values = subtract_terms(values, cleaned.terms, x, panel, selective=False)[0]
     innovations = np.stack([_innovations(column, rows) for column in values.T])
     is_marked = _are_interpolated(raw, rows) | _have_window(innovations)
     roughness = np.where(is_marked, 0, _notch_depths(innovations[:, rows]))

@@ -83,8 +83,9 @@ def find_terms(
     rows = panel.rows(lags)
     if len(rows) < _MIN_ROWS or not is_dense(panel.step):
         return terms
+    x = centred_columns(terms, panel, by_trial)
     for _ in range(_MAX_ROUNDS if seasons or trends else 0):
-        rest = subtract_terms(values, terms, panel, by_trial, selective=False)[0] if terms else values
+        rest = subtract_terms(values, terms, x, panel, selective=False)[0] if terms else values
         search = _TermSearch(_with_components(rest, rows), panel, rows, lags)
         room = len(rows) / _ROWS_PER_COLUMN - sum(term.width for term in terms)
         candidates = [*(search.seasons() if seasons else ()), *(search.trends() if trends else ())]
@@ -104,9 +105,9 @@ def find_terms(
         new = [term for term in found if not any(_same(term, other) for other in terms)]
         if not new:
             break
-        terms += new
+        terms, x = terms + new, np.vstack([x.T, centred_columns(new, panel, by_trial).T]).T
     if len(terms) > len(given):
-        has = subtract_terms(values, terms, panel, by_trial, selective=False)[1]
+        has = subtract_terms(values, terms, x, panel, selective=False)[1]
         terms = [
             term
             for term, kept in zip(terms, has, strict=True)
@@ -126,18 +127,21 @@ def term_columns(terms: Sequence[TimeTerm], panel: Panel) -> np.ndarray:
     return np.concatenate([np.empty((0, len(panel.step))), *columns]).T
 
 
+def centred_columns(terms: Sequence[TimeTerm], panel: Panel, by_trial: bool) -> np.ndarray:
+    x = term_columns(terms, panel)
+    return x - means_by(x, panel.trial * by_trial)
+
+
 def subtract_terms(
-    values: np.ndarray, terms: Sequence[TimeTerm], panel: Panel, by_trial: bool, selective: bool
+    values: np.ndarray, terms: Sequence[TimeTerm], x: np.ndarray, panel: Panel, selective: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The values less the terms, and (terms, channels): which each has.
+    """The values less the terms, and (terms, channels): which each has. `x` is their `centred_columns`.
 
     `selective` subtracts only those, and only from the channels that they dominate.
 
     The fit allows for each series' autocorrelation (Cochrane and Orcutt). Least squares would put a jump into
     a random walk at another series' level shift.
     """
-    x = term_columns(terms, panel)
-    x = x - means_by(x, panel.trial * by_trial)
     term = np.repeat(np.arange(len(terms)), [t.width for t in terms])
     rows = panel.rows(1)
     (now, before), (y_now, y_before) = ([_centred_rows(v, rows - lag) for lag in (0, 1)] for v in (x, values))
