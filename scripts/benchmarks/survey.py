@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import chdir
+from copy import copy
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -61,10 +62,14 @@ def sample(rows: int) -> tuple[pd.DataFrame, np.ndarray]:
 
 
 def statistics(quick: bool) -> Iterator[Race]:
+    from causallearn.utils.KCI.KCI import KCI_UInd
+
     for rows in (200,) if quick else (200, 3000):
         x, y = sample(rows)
         ours, theirs = partial(hsic_test, x, y), partial(dense_test_moments, x.to_numpy(), y[:, None])
         yield Race(f"`hsic_test`, {rows:,} rows", "one dense test in NumPy", ours, theirs)
+        theirs = partial(KCI_UInd().compute_pvalue, x.to_numpy(), y[:, None])
+        yield Race(f"`hsic_test`, {rows:,} rows", "causal-learn's KCI", ours, theirs)
     for rows in (128,) if quick else (128, 8000):
         a, b = torch.randn(2, rows, 512)
         yield Race(
@@ -104,7 +109,9 @@ def estimators(quick: bool) -> Iterator[Race]:
         y = np.c_[-x[:, 1], x[:, 0]] * np.exp(-(x**2).sum(1, keepdims=True) / 2) + random.normal(
             0, 0.05, x.shape
         )
-        fits = (VectorFieldRegressor().fit, GaussianProcessRegressor(RBF() + WhiteKernel()).fit)
+        # On targets in their own small units, the process would take everything for noise.
+        process = GaussianProcessRegressor(RBF() + WhiteKernel(), normalize_y=True)
+        fits = VectorFieldRegressor().fit, process.fit
         yield Race(f"a vector field, {rows:,} rows", "a Gaussian process", *(partial(f, x, y) for f in fits))
 
 
@@ -135,9 +142,9 @@ def predictions(quick: bool) -> Iterator[Race]:
         new, target = sample(count)
         process = GaussianProcessRegressor(RBF() + WhiteKernel())
         theirs = partial(process.fit, new, target - pipeline.predict(new))
-        yield Race(
-            f"`adapt`, {count:,} rows", "a Gaussian process", partial(network.adapt, new, target), theirs
-        )
+        # A copy, or each repeat would build on the corrections of all earlier ones.
+        ours = partial(lambda *rows: copy(network).adapt(*rows), new, target)
+        yield Race(f"`adapt`, {count:,} rows", "a Gaussian process", ours, theirs)
 
 
 def graphs(quick: bool) -> Iterator[Race]:
@@ -160,6 +167,15 @@ def files(quick: bool) -> Iterator[Race]:
         sample(rows)[0].to_csv(path := f"{rows}.csv", index=False)
         reads = partial(read_table, path), partial(pd.read_csv, path)
         yield Race(f"`read_table`, {rows:,} rows", "`pandas.read_csv`", *reads)
+    x, y = sample(300_000)
+    x.iloc[:, :3].assign(
+        name=[f"customer {number}" for number in range(len(x))],
+        city=np.array(["Ulm", "New York", "Rio de Janeiro"])[x["x3"].rank().astype(int) % 3],
+        at=pd.date_range("2024", periods=len(x), freq="61s"),
+        amount=np.where(y > -2, y, np.nan),
+    ).to_csv("mixed.csv", index=False)
+    reads = partial(read_table, "mixed.csv"), partial(pd.read_csv, "mixed.csv", parse_dates=["at"])
+    yield Race("`read_table`, 300,000 rows with text and dates", "pandas, told the dates", *reads)
 
 
 def commands(quick: bool) -> Iterator[Race]:
