@@ -359,13 +359,17 @@ def _posterior_mean(columns: Tensor, features: Tensor, y: Tensor) -> tuple[Tenso
     The covariance is σ²(I + c·ΦΦᵀ + U·diag(a, b)·Uᵀ), and σ has Jeffreys' prior. One decomposition of Φ
     serves all c, and Woodbury's identity all a and b.
     """
-    left, values, _ = torch.linalg.svd(features, full_matrices=False)
+    # Φ along its principal axes, from the smaller Gram matrix, which takes under half the time of an SVD.
+    is_wide = len(features) < features.shape[1]
+    sizes, axes = torch.linalg.eigh(features @ features.T if is_wide else features.T @ features)
+    sizes = sizes.clamp_min(0)
+    left = axes * sizes.sqrt() if is_wide else features @ axes
     pairs = torch.cartesian_prod(y.new_tensor(_OFFSETS), y.new_tensor(_SLOPES))
     roots, priors = pairs.sqrt()[:, None], (_log_prior(_OFFSETS)[:, None] + _log_prior(_SLOPES)).flatten()
     # The first axis is that of c, and the second that of the pairs (a, b).
     surfaces, both = y.new_tensor(_SURFACES)[:, None, None], torch.cat([columns, y[:, None]], 1)
-    signals = surfaces * values.square()
-    shrinkage = 1 - 1 / (1 + signals)
+    signals = surfaces * sizes
+    shrinkage = surfaces / (1 + signals)
     solved = (both - left @ (shrinkage.mT * (left.T @ both)))[:, None]
     scaled = solved[..., :2] * roots
     core = torch.eye(2).to(y) + (columns * roots).mT @ scaled

@@ -238,7 +238,8 @@ def _convert_text(context: Context, name: str, column: TextColumn, known: Column
         return TypedColumn(column.spread(as_durations(column.values)), ColumnFormat("duration"))
     if column.kind == "boolean":
         truths = [_TRUTHS.get(cell.lower(), cell) for cell in column.values.to_pylist()]
-        return TypedColumn(column.spread(np.array(truths, object)).infer_objects(), ColumnFormat("boolean"))
+        values = pd.Series(truths, dtype=object).infer_objects().to_numpy()
+        return TypedColumn(column.spread(values).infer_objects(), ColumnFormat("boolean"))
     return (_to_dates if column.kind == "date" else _to_numbers)(context, name, column, known)
 
 
@@ -520,4 +521,5 @@ def in_recorded_form(
     except KernwerkError as error:
         raise KernwerkError(f"The table {error}") from error
     converted |= {name: each.dt.total_seconds() for name, each in converted.items() if each.dtype.kind == "m"}
-    return {name: converted.get(name, cells).rename(name) for name, cells in columns.items()}
+    columns |= converted
+    return {name: cells if cells.name == name else cells.rename(name) for name, cells in columns.items()}

@@ -85,7 +85,9 @@ def _alignment_terms(x: Tensor, y: Tensor, kernels: tuple[Kernel, Kernel], estim
             _linear_terms(rows, options) if are_linear(kernels) else _terms(rows, kernels, options)
         )
     # The unbiased estimate is exactly 0 for one-hot rows, or if a single row differs. The rest is noise.
-    is_real = (terms[1:] > rounding) & torch.stack([(each != each[:1]).any() for each in rows])
+    is_real = terms[1:] > rounding
+    if not are_linear(kernels):  # Centring makes constant rows exactly 0.
+        is_real &= torch.stack([(each != each[:1]).any() for each in rows])
     return terms * torch.cat([is_real.all()[None], is_real])
 
 

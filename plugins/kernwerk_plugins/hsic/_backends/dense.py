@@ -76,9 +76,7 @@ def linear_hsic(x: Tensor, y: Tensor, unbiased: bool, own_too: bool = False) -> 
     else:
         totals = [(sides[a].T @ sides[b]).square().sum() for a, b in pairs]
     if unbiased:  # Each row of K sums to 0, so the U-statistic needs only its diagonal.
-        diagonals = [torch.linalg.vecdot(each, each) for each in sides]
-        totals = [
-            total - m / (m - 2) * diagonals[a].dot(diagonals[b] - diagonals[b].mean() / (m - 1))
-            for total, (a, b) in zip(totals, pairs, strict=True)
-        ]
+        diagonals = torch.stack([torch.linalg.vecdot(each, each) for each in sides])
+        parts = diagonals @ (diagonals - diagonals.mean(1, keepdim=True) / (m - 1)).T * (m / (m - 2))
+        totals = [total - parts[pair] for total, pair in zip(totals, pairs, strict=True)]
     return torch.stack(totals) if own_too else totals[0]

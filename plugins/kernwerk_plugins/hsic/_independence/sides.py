@@ -31,7 +31,9 @@ class Side(NamedTuple):
 def read_side(values: Any, name: str, has_kernel: bool) -> Side:
     """A given kernel gets all columns as they are."""
     values = values if isinstance(values, Tensor) else as_plain(values)
-    if has_kernel or not hasattr(values, "iloc") or _are_finite_floats(values):
+    if hasattr(values, "iloc") and _are_finite_floats(values):
+        values = values.to_numpy()
+    if has_kernel or not hasattr(values, "iloc"):
         parts = [_numbers(values, name, has_kernel)]
     else:
         frame = values.to_frame() if values.ndim == 1 else values
@@ -127,7 +129,7 @@ def ranks_of(values: np.ndarray) -> np.ndarray:
     for column, own in zip(np.ascontiguousarray(values.T), ranks, strict=True):
         order = column.argsort()  # SciPy's rankdata sorts stably, which takes several times as long.
         ordered = column[order]
-        edges = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1], True])
+        edges = np.concatenate([[True], ordered[1:] != ordered[:-1], [True]]).nonzero()[0]
         middles = (edges[1:] + edges[:-1] - n) / 2
         own[order] = middles if len(middles) == n else middles.repeat(np.diff(edges))
     return ranks.T
