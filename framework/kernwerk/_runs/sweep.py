@@ -12,11 +12,12 @@ import multiprocessing
 import os
 import sys
 import uuid
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import chain, count
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, Literal, Self
@@ -60,7 +61,7 @@ from kernwerk._storage.folder import (
 )
 from kernwerk._storage.upgrade import same_overrides
 from kernwerk._storage.writing import when_closed, write_csv, write_text
-from kernwerk.report import Table, format_number
+from kernwerk.report import Rounded, Table
 from kernwerk.utils import as_list, parse_setting
 
 # How the name of a validation metric begins: Kernwerk's own, and those that users' modules log.
@@ -416,14 +417,25 @@ def _summarise_jobs(jobs: Sequence[Job], folder: Path, objective: Objective, lau
 
     wanted = dict.fromkeys([metric or "", *objective.task.headline_metrics])
     shown = [name for name in wanted if name in names] or names[:3]
+    reason = _ranking_error(varied, names, metric, objective)
+    ranked_by = None if reason else metric
+    sign = -1 if ranked_by and objective.maximizes(ranked_by) else 1
+
+    def rank(row: Mapping[str, Any]) -> float:
+        """Jobs that cannot be ranked come last, in their own order."""
+        return math.inf if ranked_by is None or row[ranked_by] is None else sign * row[ranked_by]
+
     columns = ["job", *varied, "status", *shown]
-    terminal.show(Table("Sweep", columns, [[row[column] for column in columns] for row in rows]))
+    if ranked_by and len(rows) > 1:
+        print(f"Jobs, with the best {ranked_by} first:", flush=True)
+    terminal.show(
+        Table("Sweep", columns, [[row[column] for column in columns] for row in sorted(rows, key=rank)])
+    )
 
     for file in (folder / _POOLED, folder / _BEST):
         when_closed(file, partial(file.unlink, missing_ok=True))
     if "seed" in varied and names:
-        _pool_seeds(rows, [key for key in varied if key != "seed"], names, shown, folder)
-    reason = _ranking_error(varied, names, metric, objective)
+        _pool_seeds(rows, [key for key in varied if key != "seed"], names, shown, rank, folder)
     if names and reason:
         print(f"The jobs cannot be ranked, because {reason}".strip())
     elif metric:
@@ -454,7 +466,12 @@ def _write_table(jobs: Sequence[Job], folder: Path) -> tuple[list[dict[str, Any]
 
 
 def _pool_seeds(
-    rows: list[dict[str, Any]], keys: list[str], names: list[str], shown: list[str], folder: Path
+    rows: list[dict[str, Any]],
+    keys: list[str],
+    names: list[str],
+    shown: list[str],
+    rank: Callable[[Mapping[str, Any]], float],
+    folder: Path,
 ) -> None:
     """Print and write each metric's mean and standard error over finished jobs that differ only in seed."""
     import pandas as pd
@@ -469,12 +486,17 @@ def _pool_seeds(
             name: _mean_and_error([job[name] for job in jobs if job[name] is not None]) for name in names
         }
         written.append([*setting, len(jobs), *chain(*pooled.values())])
-        cells = (" ± ".join(format_number(v) for v in pooled[name] if v is not None) for name in shown)
-        printed.append([*setting, len(jobs), *cells])
+        cells = (
+            " ± ".join(str(Rounded(v, pooled[name][1])) for v in pooled[name] if v is not None)
+            for name in shown
+        )
+        printed.append((fmean(map(rank, jobs)), [*setting, len(jobs), *cells]))
     columns = [column for name in names for column in (name, f"{name}/standard_error")]
     write_csv(pd.DataFrame(written, columns=[*keys, "seeds", *columns], dtype=object), folder / _POOLED)
     print("Mean ± standard error over seeds:", flush=True)
-    terminal.show(Table("Seeds", [*keys, "seeds", *shown], printed))
+    terminal.show(
+        Table("Seeds", [*keys, "seeds", *shown], [row for _, row in sorted(printed, key=itemgetter(0))])
+    )
 
 
 def _mean_and_error(values: list[float]) -> tuple[float | None, float | None]:
@@ -509,13 +531,13 @@ def _report_best(
     """Print the best setting and write it to its file. Each job comes with its row of the table."""
     # The seed is no setting to choose, so jobs that differ in nothing else are averaged.
     varied = [key for key in varied if key != "seed"]
-    groups: dict[str, list[tuple[Job, float]]] = {}
+    groups: dict[str, list[tuple[Job, dict[str, Any]]]] = {}
     for job, row in jobs:
         if row[metric] is not None:
             setting = " ".join(f"{key}={row[key]}" for key in varied if row[key] is not None)
-            groups.setdefault(setting or "the defaults", []).append((job, row[metric]))
-    means = {setting: fmean(value for _, value in group) for setting, group in groups.items()}
-    best = (max if maximize else min)(means, key=means.__getitem__)
+            groups.setdefault(setting or "the defaults", []).append((job, row))
+    means = {setting: fmean(row[metric] for _, row in group) for setting, group in groups.items()}
+    best, *rivals = sorted(means, key=means.__getitem__, reverse=maximize)
     first, *others = (job for job, _ in groups[best])
     record = {
         "job": first.folder.relative_to(folder).as_posix(),
@@ -529,6 +551,11 @@ def _report_best(
     over = f", the mean of {len(others) + 1} jobs" if others else ""
     unranked = sum(row[metric] is None for _, row in jobs)
     rest = f" Jobs without that metric, and so not ranked: {unranked}." if unranked else ""
+    if rivals:
+        own, rival = ({row.get("seed"): row[metric] for _, row in groups[name]} for name in (best, rivals[0]))
+        lead, error = _mean_and_error([own[seed] - rival[seed] for seed in own if seed in rival])
+        if lead is not None and error is not None and abs(lead) <= 2 * error:
+            rest += f" Its lead over {rivals[0]} is within two standard errors over the seeds."
     if varied:
         print(f"Best by {metric}: {best} ({means[best]:.4g}{over}).{rest}")
     else:

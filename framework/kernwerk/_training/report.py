@@ -15,8 +15,8 @@ from kernwerk._prediction.predictor import Predictor, pipeline_of
 from kernwerk._training.evaluation import LEVEL, TEST_SPLITS, Baseline, Evaluated, Evaluation, Measured
 from kernwerk._training.preparation import PreparedData, latest_rows
 from kernwerk._training.refitting import Fitted
-from kernwerk.report import Bars, Block, HeatMap, Lines, Note, Parity, Table, format_number
-from kernwerk.utils import permutation, warn
+from kernwerk.report import Bars, Block, HeatMap, Lines, Note, Parity, Rounded, Table
+from kernwerk.utils import list_some, permutation, warn
 
 _CLASSES, _LABELS = ("accuracy", "auc", "log_loss"), ("accuracy", "f1", "auc", "log_loss", "exact_match")
 _REGRESSION = ("mse", "bias", "residual_variance", "mae", "relative_rmse")
@@ -37,8 +37,8 @@ _CALIBRATED_ON = {
     "train": "the training rows",
 }
 _KEPT_WARM_START = (
-    "This loss did not keep up with its warm start on the validation rows, so the model is the one that the "
-    "squared error gave. solver.warm_start=false trains on this loss alone."
+    "This loss did worse on the validation rows than its warm start on the squared error, so the warm "
+    "start's model was kept. Set solver.warm_start=false to train on this loss alone."
 )
 
 _Cells = list[str | float | None]
@@ -55,17 +55,20 @@ def make_result(
 
     first, last = _output_blocks(predictor, evaluation)
     blocks = [
-        *_explanation(baseline),
-        *(Note(note, has_rows=True) for note in data.given.notes),  # The reader quotes odd cells.
+        *_explanation(baseline, data.shape),
+        *_group_table(measured, data.shape),
         *first,
         *_source_against_target(measured, data.shape, baseline),
-        *_group_table(measured, data.shape),
         *_learning_curves(fitted.content["training"]["history"], data.shape),
         *solver.report(),
         *predictor.model.report(),
         *last,
+        *(  # The reader quotes odd cells.
+            Note(note, has_rows=True, title="" if index else "How the data was read")
+            for index, note in enumerate(data.given.notes)
+        ),
     ]
-    remarks = [*_kinds_of_error(measured, data.dependence), *guess]
+    remarks = [*_describe_splits(measured, data.dependence), *_describe_gaps(measured, data.shape), *guess]
     if predictor.solver_figures.get("kept_warm_start"):
         remarks.append(_KEPT_WARM_START)
     return Result(title, metrics, _results_table(evaluation, data.shape), blocks, remarks)
@@ -115,7 +118,7 @@ def _warn_if_poor(metrics: dict[str, float], data: PreparedData) -> None:
     if poor:
         warn(
             "The model fits its training rows no better than a constant does. Train for longer, try another "
-            "loss or learning rate, or check that the inputs bear on the target."
+            "loss or learning rate, or check that the inputs can predict the target."
         )
 
 
@@ -131,14 +134,23 @@ def _results_table(evaluation: Evaluation, shape: Shape) -> Table:
     splits, baseline, user_metrics = evaluation.measured, evaluation.baseline, evaluation.user_metrics
     built_in = _CLASSES if shape.classification else _LABELS if shape.multilabel else _REGRESSION
     keys = list(dict.fromkeys([*built_in, *user_metrics]))
+    # A column has the digits that its most precise test split supports.
+    finest = {
+        key: min((each.errors[key] for each in splits.values() if each.errors.get(key)), default=None)
+        for key in keys
+    }
+
+    def cells(values: Mapping[str, float]) -> _Cells:
+        return [(_round if key == "bias" else _round_metric)(values.get(key), finest[key]) for key in keys]
+
     rows: list[_Cells] = []
     for name, label in _labels(splits).items():
         split = splits[name]
-        rows.append([label, split.rows, *map(split.values.get, keys)])
+        rows.append([label, split.rows, *cells(split.values)])
         if split.errors:
-            rows.append(["  ± standard error", None, *(_round_error(split.errors.get(key)) for key in keys)])
+            rows.append(["  ± standard error", None, *(_round(split.errors.get(k), finest[k]) for k in keys)])
         if split.baseline:
-            rows.append([f"  {baseline.name} baseline", None, *map(split.baseline.values.get, keys)])
+            rows.append([f"  {baseline.name} baseline", None, *cells(split.baseline.values)])
     return Table("Results", ["split", "rows", *(key.replace("_", " ") for key in keys)], rows)
 
 
@@ -149,7 +161,7 @@ def _results_by_output(evaluation: Evaluation, shape: Shape) -> Table:
     names = [name for name in ("folds", *TEST_SPLITS) if name in splits] or [*labels]
 
     def cells(split: Measured, keys: Iterable[str]) -> _Cells:
-        return [cell for key in keys for cell in (split.values.get(key), _round_error(split.errors.get(key)))]
+        return [cell for key in keys for cell in _with_error(split, key)]
 
     columns = ["split", "output", "mse", "±", f"{baseline.name} mse", "mae", "±", "relative rmse", "±"]
     columns += [cell for key in user_metrics for cell in (key.replace("_", " "), "±")]
@@ -158,6 +170,7 @@ def _results_by_output(evaluation: Evaluation, shape: Shape) -> Table:
         split, label = splits[name], labels[name]
         for output in shape.outputs[:_MAX_PRINTED_OUTPUTS]:
             simple = split.baseline.values.get(f"mse/{output}") if split.baseline else None
+            simple = _round_metric(simple, split.errors.get(f"mse/{output}"))
             others = cells(split, [f"mae/{output}", f"relative_rmse/{output}"])
             rows.append([label, str(output), *cells(split, [f"mse/{output}"]), simple, *others])
         if shape.n_outputs > _MAX_PRINTED_OUTPUTS:
@@ -177,24 +190,44 @@ def _groups_with(metric: str, split: Measured) -> Iterator[tuple[str, dict[str, 
 
 
 def _group_table(splits: Mapping[str, Measured], shape: Shape) -> list[Block]:
-    main, rows = "accuracy" if shape.has_probabilities else "mse", list[_Cells]()
-    for name in (name for name in ("validation", *TEST_SPLITS) if name in splits):
+    main, rows, gaps = "accuracy" if shape.has_probabilities else "mse", list[_Cells](), []
+    for name in (name for name in (*TEST_SPLITS, "validation") if name in splits):
         for attribute, groups, gap in _groups_with(main, splits[name]):
-            for label, each in groups.items():
-                error = _round_error(each.errors.get(main))
-                rows.append([name, attribute, label, each.rows, each.values[main], error])
-            rows.append([name, attribute, "gap", None, gap, None])
-    note = "A gap is the highest value less the lowest. Chance alone opens one of a few standard errors."
-    return (
-        [Table("Each group", ["split", "attribute", "group", "rows", main, "±"], rows), Note(note)]
-        if rows
-        else []
-    )
+            rows += [[name, attribute, k, each.rows, *_with_error(each, main)] for k, each in groups.items()]
+            gaps.append(len(rows))
+            rows.append([name, attribute, "gap", None, _round_gap(gap, groups, main), None])
+    columns = ["split", "attribute", "group", "rows", main, "±"]
+    note = "A gap is the highest value minus the lowest. A gap of two or three standard errors can be chance."
+    return [Table("Each group", columns, rows, marked=gaps), Note(note)] if rows else []
 
 
-def _round_error(error: float | None) -> float | None:
-    """A standard error is itself known to two digits at best."""
-    return None if error is None else float(f"{error:.2g}")
+def _describe_gaps(splits: Mapping[str, Measured], shape: Shape) -> list[str]:
+    main = "accuracy" if shape.has_probabilities else "mse"
+    sentences = []
+    for name in (name for name in TEST_SPLITS if name in splits):
+        found = _groups_with(main, splits[name])
+        gaps = [f"{_round_gap(gap, groups, main)} ({by})" for by, groups, gap in found if len(groups) > 1]
+        if gaps:
+            sentences.append(f"On '{name}', the best and worst groups differ in {main} by {list_some(gaps)}.")
+    return sentences
+
+
+def _round(value: float | None, error: float | None) -> float | None:
+    return None if value is None or not math.isfinite(value) else Rounded(value, error)
+
+
+def _round_metric(value: float | None, error: float | None) -> float | None:
+    """It keeps two digits, so that a small value does not vanish beside a large one's error."""
+    return _round(value, min(error, 0.3 * abs(value)) if value and error else error)
+
+
+def _round_gap(gap: float | None, groups: Mapping[str, Measured], key: str) -> float | None:
+    return _round(gap, max((each.errors.get(key, 0) for each in groups.values()), default=None))
+
+
+def _with_error(split: Measured, key: str) -> _Cells:
+    error = split.errors.get(key)
+    return [_round_metric(split.values.get(key), error), _round(error, error)]
 
 
 def _main_metric(shape: Shape) -> str:
@@ -210,39 +243,35 @@ def _source_against_target(splits: Mapping[str, Measured], shape: Shape, baselin
         for words, found in (label, splits[name]), (f"{label}, {baseline.name}", splits[name].baseline):
             if found and key in found.values:
                 values[words] = found.values[key]
-    title, note = "By split", "There is no shifted test set, so this run says nothing about a shift."
-    if "target" in splits:
-        title = "Source against target"
-        note = (
-            "The source test set is distributed like the training data. The target test set is shifted, and "
-            "had no part in training. To learn whether a choice helped, repeat the run without it, on "
-            "several seeds."
-        )
-    return [Note(note), *([Bars(title, key.replace("_", " "), values)] if values else [])]
+    title = "Source against target" if "target" in splits else "By split"
+    return [Bars(title, key.replace("_", " "), values)] if values else []
 
 
-def _explanation(baseline: Baseline) -> list[Block]:
+def _explanation(baseline: Baseline, shape: Shape) -> list[Block]:
     text = (
-        "A standard error (±) is the chance in the choice of the test rows, and not that in training. "
-        f"The baseline is {baseline.description}."
+        f"The baseline is {baseline.description}. A standard error (±) says how much a metric would vary "
+        "with other test rows. It leaves out the randomness of training, so compare settings over several "
+        "seeds, as with `kernwerk train -m seed=0,1,2`."
     )
+    if not shape.has_probabilities:
+        text += " The relative rmse is the RMSE divided by that of predicting the training mean."
     return [Note(text)] if baseline.scores else []
 
 
-def _kinds_of_error(splits: Mapping[str, Measured], dependence: Dependence | None) -> list[str]:
-    """Which line of the table holds for which rows, where the rows depend on each other."""
-    if dependence is None:
-        return []
-    is_time = dependence.kind == "time"
-    unit = "blocks of time" if is_time else dependence.kind
-    meanings = {
-        "folds": f"holds out the training {unit} in turn",
-        "source": "has the latest rows, from a fit without them" if is_time else f"has new {unit}",
-        "known": "has rows between the training rows" if is_time else f"has further rows of known {unit}",
-    }
-    # Test rows that came with the data were not chosen by blocks.
-    shown = ["folds", "source", "known"] if "known" in splits else ["folds"]
-    parts = [f"'{name}' {meanings[name]}" for name in shown if name in splits]
+def _describe_splits(splits: Mapping[str, Measured], dependence: Dependence | None) -> list[str]:
+    """Which line of the table holds for which rows."""
+    meanings = {"source": "is the test set, drawn like the training rows"}
+    if dependence is not None:
+        is_time = dependence.kind == "time"
+        unit = "blocks of time" if is_time else dependence.kind
+        meanings = {"folds": f"cross-validates over the training {unit}"} | meanings
+        if "known" in splits:  # Test rows that came with the data were not chosen by blocks.
+            new, known = f"new {unit}", f"further rows of known {unit}"
+            if is_time:
+                new, known = "the latest rows, with a fit without them", "rows between the training rows"
+            meanings |= {"source": f"tests on {new}", "known": f"tests on {known}"}
+    meanings["target"] = "is the separate test set, which may be shifted"
+    parts = [f"'{name}' {meaning}" for name, meaning in meanings.items() if name in splits]
     return [f"In the table, {'; '.join(parts)}."] if parts else []
 
 
@@ -261,7 +290,7 @@ def _expected_error(splits: Mapping[str, Measured], shape: Shape) -> tuple[dict[
             "The latest rows are far harder than earlier ones, so expect at least the error of 'source'."
         ]
     mean = (values[0] + values[1]) / 2
-    words = f"{main.replace('_', ' ')} {format_number(mean)}"
+    words = f"{main.replace('_', ' ')} {Rounded(mean)}"
     return {f"expected/{main}": mean}, [
         f"The best guess for later rows is the mean of 'folds' and 'source': {words}."
     ]
@@ -280,9 +309,7 @@ def _learning_curves(history: Sequence[Mapping[str, float]], shape: Shape) -> li
     terms = {key.partition("/")[2]: curve(key) for key in sorted(logged) if key.startswith("objective/")}
     if terms:
         blocks.append(
-            Lines(
-                "Learning curve: the terms of the loss", "epoch", "term, before its weight", terms, log_y=True
-            )
+            Lines("Learning curve: the terms of the loss", "epoch", "unweighted term", terms, log_y=True)
         )
     errors = {name: curve(f"{name}_error") for name in ("train", "validation") if f"{name}_error" in logged}
     if errors:
@@ -316,20 +343,25 @@ def _output_table(names: list[str], evaluation: Evaluation) -> Table:
     for name, split in evaluation.splits.items():
         found = evaluation.measured[name]
         rmse = of_each(found.values).sqrt()
-        columns[f"{name} RMSE"] = _cells(rmse)
+        errors = of_each(found.errors) / (2 * rmse)  # The delta method.
+        columns[f"{name} RMSE"] = _cells(rmse, errors)
         if found.baseline:
-            columns[f"{name} ±"] = _cells(of_each(found.errors) / (2 * rmse), "{:.2g}")  # The delta method.
-            columns[f"{name} {evaluation.baseline.name} RMSE"] = _cells(of_each(found.baseline.values).sqrt())
-        columns[f"{name} R²"] = _cells(_r_squared(split).round(decimals=3))
+            columns[f"{name} ±"] = [_round(error, error) for error in errors.tolist()]
+            simple = of_each(found.baseline.values).sqrt()
+            columns[f"{name} {evaluation.baseline.name} RMSE"] = _cells(simple, errors)
+        columns[f"{name} R²"] = _shares(_r_squared(split))
         if split.covered:
-            shares = split.covered[LEVEL].double().sum(0) / (~split.targets.isnan()).sum(0)
-            columns[f"{name} coverage"] = _cells(shares.round(decimals=3))
+            inside = split.covered[LEVEL].double().sum(0)
+            columns[f"{name} coverage"] = _shares(inside / (~split.targets.isnan()).sum(0))
     return Table("Each output", list(columns), list(zip(*columns.values(), strict=True)))
 
 
-def _cells(values: Tensor, form: str = "{}") -> _Cells:
-    # Adding 0 turns −0 into 0.
-    return [float(form.format(value)) + 0.0 if math.isfinite(value) else None for value in values.tolist()]
+def _cells(values: Tensor, errors: Tensor) -> _Cells:
+    return [*map(_round_metric, values.tolist(), errors.tolist())]
+
+
+def _shares(values: Tensor) -> _Cells:
+    return [Rounded(value, form="z.3f") if math.isfinite(value) else None for value in values.tolist()]
 
 
 def _r_squared(split: Evaluated) -> Tensor:
@@ -384,7 +416,7 @@ def _confusion(names: list[str], tests: Mapping[str, Evaluated]) -> list[Block]:
 def _label_table(names: list[str], evaluation: Evaluation, splits: list[str]) -> list[Block]:
     columns = [(split, key) for split in splits for key in ("accuracy", "f1", "auc")]
     rows: list[_Cells] = [
-        [name, *(evaluation.measured[split].values.get(f"{key}/{name}") for split, key in columns)]
+        [name, *(_with_error(evaluation.measured[split], f"{key}/{name}")[0] for split, key in columns)]
         for name in names
     ]
     return (

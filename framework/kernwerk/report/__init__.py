@@ -1,5 +1,6 @@
 """The blocks that a report is made of, and their plots."""
 
+import re
 from collections.abc import Sequence
 from importlib.resources import files
 
@@ -12,6 +13,7 @@ from kernwerk.report._blocks import (
     Lines,
     Note,
     Parity,
+    Rounded,
     Table,
     format_cell,
     format_number,
@@ -26,11 +28,15 @@ __all__ = [
     "Lines",
     "Note",
     "Parity",
+    "Rounded",
     "Table",
     "format_number",
     "to_html",
     "to_svg",
 ]
+
+# Narrow, so that a user's column or label keeps its backticks.
+_CODE = re.compile(r"(?<!\S)`((?:kernwerk |[\w.]+[=(])[^`]*)`")
 
 
 def to_svg(block: Lines | Bars | Intervals | Parity | HeatMap | Graph) -> str:
@@ -52,6 +58,15 @@ def to_html(title: str, blocks: Sequence[Block], warnings: Sequence[str] = (), c
     import jinja2
 
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters.update(cell=format_cell, svg=to_svg, kind=lambda block: type(block).__name__)
+    environment.filters.update(
+        cell=format_cell,
+        svg=to_svg,
+        kind=lambda block: type(block).__name__,
+        split_code=_CODE.split,
+        text_columns=lambda table: {
+            index for row in table.rows for index, value in enumerate(row) if isinstance(value, str)
+        },
+        points_wide=lambda svg: float(found[1]) if (found := re.search(r'width="([\d.]+)pt"', svg)) else 0,
+    )
     template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     return template.render(title=title, blocks=blocks, warnings=warnings, config=config)

@@ -1,7 +1,9 @@
-"""The blocks that a report is made of. They are plain data, and their text is never read as markup."""
+"""The blocks that a report is made of. They are plain data, and their text is never read as HTML."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 
 @dataclass(frozen=True)
@@ -9,12 +11,14 @@ class Note:
     """A paragraph.
 
     Attributes:
-        text: Plain text.
+        text: Plain text. A command, a call or a `key=value` between backticks is shown as code.
         has_rows: It may quote single rows of the data, so a logger gets it only on request.
+        title: A heading above it.
     """
 
     text: str
     has_rows: bool = False
+    title: str = ""
 
 
 @dataclass(frozen=True)
@@ -24,14 +28,17 @@ class Table:
     Attributes:
         title: The heading.
         columns: The column names.
-        rows: For each row, a cell for each column. None is an empty cell.
+        rows: For each row, a cell for each column. None is an empty cell. A float is shown with four
+            significant digits, unless it is `Rounded`.
         has_rows: It may show single rows of the data, so a logger gets it only on request.
+        marked: The indices of the rows that the page highlights.
     """
 
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str | float | None]]
     has_rows: bool = False
+    marked: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -154,7 +161,7 @@ Block = Note | Table | Lines | Bars | Intervals | Parity | HeatMap | Graph
 
 
 def format_number(value: float) -> str:
-    """Write a number as reports do: four significant digits, and no exponent from 10,000 to a billion.
+    """Write a number as tables do: four significant digits, and no exponent from 10,000 to a billion.
 
     Examples:
         >>> format_number(2 / 3), format_number(9999.7), format_number(34410.2)
@@ -163,7 +170,42 @@ def format_number(value: float) -> str:
     return f"{value:.0f}" if 9999.5 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
+class Rounded(float):
+    """A float that is shown with only the digits that mean something. Loggers still get its whole value.
+
+    Args:
+        value: The number.
+        error: Its standard error or margin. The number ends at the error's first digit, or at the second if
+            the first is 1 or 2. By default it has three significant digits.
+        form: A format, such as ".0%", to use instead.
+
+    Examples:
+        >>> print(Rounded(0.8111, 0.041), Rounded(1.097, 0.022), Rounded(0.3), Rounded(0.8815, form=".0%"))
+        0.81 1.097 0.300 88%
+    """
+
+    _text: str
+
+    def __new__(cls, value: float, error: float | None = None, form: str | None = None) -> Self:
+        self = super().__new__(cls, value)
+        self._text = format(value, form or _choose_format(value, error))
+        return self
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def _choose_format(value: float, error: float | None) -> str:
+    if not math.isfinite(value):
+        return "g"
+    step = error / 3 if error and math.isfinite(error) else abs(value) / 100 or 1
+    last = math.floor(math.log10(max(step, abs(value) / 1e6)))  # A smaller error is only rounding.
+    if last >= -6 and abs(value) < 1e9:
+        return f"z.{max(-last, 0)}f"
+    return f".{max(math.floor(math.log10(abs(value))) - last, 0)}e" if value else "z.0f"
+
+
 def format_cell(value: str | float | None) -> str:
-    if isinstance(value, float):
+    if isinstance(value, float) and not isinstance(value, Rounded):
         return format_number(value)
     return "" if value is None else str(value)

@@ -180,6 +180,11 @@ def _lay_out_in_layers(
         ):
             return None
     acyclic = _break_cycles(list(widths), edges)
+    for part in parts:  # A node that has only links stands next to one of its partners.
+        root = next((name for name in part if acyclic.degree(name)), None)
+        for a, b in nx.bfs_edges(whole, max(part, key=whole.degree) if root is None else root):
+            if not acyclic.degree(b):
+                acyclic.add_edge(a, b)
     placed = [
         _lay_out_part(acyclic.subgraph(part), whole, {name: widths[name] for name in part}) for part in parts
     ]

@@ -16,13 +16,13 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
-from kernwerk.report._blocks import Bars, Graph, HeatMap, Intervals, Lines, Parity, format_number
+from kernwerk.report._blocks import Bars, Graph, HeatMap, Intervals, Lines, Parity, Rounded
 from kernwerk.report._graphs import draw_graph
 
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A column may be called "$ per $".
     "svg.fonttype": "none",
-    "font.size": 9,
+    "font.size": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
@@ -67,12 +67,12 @@ def _render(block: Plot, **file_options: Any) -> bytes:
                 axes.remove()
                 _draw_parity(figure, block)
             case HeatMap():
-                longest = max(len(_shorten(label)) for label in block.row_labels)
-                side = max(4.4, 0.115 * min(len(block.row_labels), _MAX_LABELS) + 0.06 * longest + 0.5)
-                figure.set_size_inches(side + 1.1, side)
-                _draw_heat_map(figure, axes, block)
+                is_crowded = sum(len(label) + 2 for label in block.column_labels) > 40
+                figure.set_size_inches(*_heat_map_size(block, is_crowded))
+                _draw_heat_map(figure, axes, block, 90 if is_crowded else 0)
             case Graph():
                 figure.set_layout_engine("none")
+                matplotlib.rcParams["font.size"] = 9  # The size that the boxes are measured for.
                 draw_graph(figure, axes, block, _shorten)
         if file_options["format"] == "png":
             file_options["dpi"] = min(150, _MAX_PIXELS / max(figure.get_size_inches()))
@@ -107,6 +107,8 @@ def _draw_lines(axes: Axes, block: Lines) -> None:
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter(_PlainLogFormatter(minor_thresholds=(1, 0.4)))
+    elif all(isinstance(value, int) for x, _ in block.curves.values() for value in x):  # Epochs or steps.
+        axes.locator_params("x", integer=True)
     if block.diagonal:
         ends = min(min([*x, *y], default=0) for x, y in block.curves.values()), 1
         axes.plot(ends, ends, color="0.5", lw=1, zorder=1)
@@ -123,7 +125,7 @@ class _PlainLogFormatter(LogFormatter):
 
 def _draw_bars(axes: Axes, block: Bars) -> None:
     bars = axes.barh(range(len(block.values)), list(block.values.values()))
-    axes.bar_label(bars, fmt=format_number, padding=3)
+    axes.bar_label(bars, fmt=lambda value: str(Rounded(value)), padding=3)
     axes.set_yticks(range(len(block.values)), [_shorten(label) for label in block.values])
     axes.set(xlabel=block.axis_label, ylim=(len(block.values) - 0.4, -0.6))
     axes.use_sticky_edges = min(block.values.values(), default=0) >= 0  # Else labels need room on the left.
@@ -155,7 +157,9 @@ def _draw_parity(figure: Figure, block: Parity) -> None:
         for label, (observed, predicted) in series.items():
             colour = colours.setdefault(label, f"C{len(colours)}")
             x, y = (predicted, np.subtract(observed, predicted)) if block.residuals else (observed, predicted)
-            (marks[label],) = axes.plot(x, y, "o", color=colour, ms=3, mew=0, alpha=0.6)
+            (marks[label],) = axes.plot(
+                x, y, "o", color=colour, ms=3 if len(x) > 100 else 5, mew=0, alpha=0.6
+            )
         if block.residuals:
             axes.axhline(0, color="0.5", lw=1, zorder=1)
         else:
@@ -163,9 +167,9 @@ def _draw_parity(figure: Figure, block: Parity) -> None:
             limits = min(ends), max(ends)
             axes.plot(limits, limits, color="0.5", lw=1, zorder=1)
             axes.set(xlim=limits, ylim=limits, box_aspect=1)
-        axes.set_title(_shorten(name, _MAX_TITLE_LENGTH if columns > 3 else _MAX_LABEL_LENGTH), fontsize=9)
+        axes.set_title(_shorten(name, _MAX_TITLE_LENGTH if columns > 3 else _MAX_LABEL_LENGTH), fontsize=10)
         axes.locator_params(nbins=5 if block.residuals and columns <= 3 else 3)
-        axes.tick_params(labelsize=8)
+        axes.tick_params(labelsize=9)
         if index % columns == 0:
             axes.set_ylabel("observed − predicted" if block.residuals else "predicted")
         if index + columns >= count:
@@ -175,7 +179,16 @@ def _draw_parity(figure: Figure, block: Parity) -> None:
     )
 
 
-def _draw_heat_map(figure: Figure, axes: Axes, block: HeatMap) -> None:
+def _heat_map_size(block: HeatMap, is_crowded: bool) -> tuple[float, float]:
+    """In inches. A few rows need less height, unless the columns' labels stand upright."""
+    rows, longest = len(block.row_labels), max(len(_shorten(label)) for label in block.row_labels)
+    side = max(4.4, 0.115 * min(rows, _MAX_LABELS) + 0.06 * longest + 0.5)
+    height = side if is_crowded else min(side, 1.8 + 0.4 * rows)
+    is_square = rows == len(block.column_labels)
+    return min(side + 1.1, height + 0.08 * longest + 0.7) if is_square else side + 1.1, height
+
+
+def _draw_heat_map(figure: Figure, axes: Axes, block: HeatMap, rotation: int) -> None:
     values = np.asarray(block.values, dtype=float)
     limit = np.nanmax(np.abs(values), initial=0) or 1.0
     colours, lowest = ("RdBu_r", -limit) if (values < 0).any() else ("Reds", 0.0)
@@ -190,7 +203,7 @@ def _draw_heat_map(figure: Figure, axes: Axes, block: HeatMap) -> None:
         for row, column in np.argwhere(~np.isnan(values) if fits else values):
             value = values[row, column]
             shade = "white" if abs(value) > 0.6 * limit else "black"
-            text = f"{value:.0f}" if are_counts else f"{value:.3g}"
+            text = f"{value:.0f}" if are_counts else str(Rounded(value, limit / 10))
             axes.text(
                 column,
                 row,
@@ -198,7 +211,7 @@ def _draw_heat_map(figure: Figure, axes: Axes, block: HeatMap) -> None:
                 ha="center",
                 va="center",
                 color=shade,
-                fontsize=8 if len(values) <= 12 else 6,
+                fontsize=9 if max(values.shape) <= 12 else 6,
             )
     if block.marked:
         square = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * (0.46 if len(values) < _MAX_LABELS else 0.7)
@@ -206,14 +219,14 @@ def _draw_heat_map(figure: Figure, axes: Axes, block: HeatMap) -> None:
         width = 1.5 if len(values) < _MAX_LABELS else 0.5
         axes.add_collection(PolyCollection(frames, facecolors="none", edgecolors="black", lw=width), False)
     axes.set(xlabel=block.column_title, ylabel=block.row_title)
-    is_crowded = sum(len(label) + 2 for label in block.column_labels) > 50
-    _label_axis(axes.xaxis, block.column_labels, rotation=90 if is_crowded else 0)
+    _label_axis(axes.xaxis, block.column_labels, rotation)
     _label_axis(axes.yaxis, block.row_labels, rotation=0)
 
 
 def _label_axis(axis: Axis, labels: Sequence[str], rotation: int) -> None:
     positions = range(0, len(labels), math.ceil(len(labels) / _MAX_LABELS))
-    axis.set_ticks(positions, [_shorten(labels[i]) for i in positions], rotation=rotation, fontsize=7)
+    size = 9 if len(labels) <= _MAX_LABELS / 2 else 7
+    axis.set_ticks(positions, [_shorten(labels[i]) for i in positions], rotation=rotation, fontsize=size)
 
 
 def _shorten(label: str, length: int = _MAX_LABEL_LENGTH) -> str:

@@ -146,8 +146,8 @@ def warn_of_columns(panel: Panel, messages: Messages) -> None:
     counts = Counter(channel for own in panel.nodes.values() for channel in own)
     if shared := [panel.channels[channel] for channel, count in counts.items() if count > 1]:
         messages.warn(
-            "The test cannot credit one group with what a column of several groups predicts, so such edges "
-            f"have a score but a large p-value. These columns are shared: {format_names(shared)}."
+            f"These columns are shared by several groups: {format_names(shared)}. The test cannot credit "
+            "one group with what they predict, so such edges have a score but a large p-value."
         )
 
 
@@ -159,7 +159,7 @@ def _warn_of_trends(panel: Panel, messages: Messages) -> None:
     )
     if trending := [name for name, share in zip(panel.channels, shares, strict=True) if share > _TREND_SHARE]:
         messages.warn(
-            f"These columns have a trend, which makes false edges: {format_names(trending)}. Try "
+            f"These columns have a trend, which can make false edges: {format_names(trending)}. Try "
             "transform=diff."
         )
 
@@ -179,7 +179,7 @@ def _warn_of_persistence_and_cycles(panel: Panel, messages: Messages) -> None:
     if len(values) >= 100 and len(cyclic) > 1:
         messages.warn(
             f"These columns have a strong cycle: {format_names(cyclic)}. If an outside season drives it, "
-            "give its period as seasons, or name the driver as a covariate. Else it makes false edges."
+            "it can make false edges: set seasons=PERIOD, or name the driver as a covariate."
         )
 
 
@@ -200,23 +200,24 @@ def warn_of_weak_results(
     names = [*design.panel.nodes]
     if not test.are_valid:
         messages.warn(
-            f"{len(design.rows)} rows are too short for a valid test of {len(names)} nodes up to lag "
-            f"{design.lags[-1]}. The edges are ranked by score, but have no p-values and none is selected."
+            f"With {len(design.rows)} rows, the series are too short for a valid test of {len(names)} nodes "
+            f"up to lag {design.lags[-1]}. The edges are ranked by score, but have no p-values and none is "
+            "selected. Try fewer series or lags."
         )
     if test.truncated:
         truncated = format_names([names[i] for i in test.truncated])
-        messages.warn(f"For lack of rows, the tests see only the leading components of {truncated}.")
+        messages.warn(f"There are too few rows, so the tests use only the leading components of {truncated}.")
     if test.collinear and not any("are shared" in text for text in messages.warnings):
         messages.warn(
             f"The past of {format_names([names[i] for i in test.collinear])} follows in part from that of "
-            "the others, as a lagged copy or a difference does. That part cannot be tested, so edges may be "
-            "missing."
+            "the others, as that of a lagged copy or a difference does. That part cannot be tested, so edges "
+            "may be missing. Drop any series that is computed from the others."
         )
     if dependent:
         messages.warn(
             f"The residuals of {format_names([names[i] for i in sorted(dependent)])} still depend on the "
-            "past. Unless that is just noise of changing size, edges into them may be false or missing: try "
-            "more lags or other kernels."
+            "past, so edges into them may be false or missing. Try more lags or other kernels. Noise whose "
+            "variance changes over time also causes this warning."
         )
     if not test.are_valid and not clearly_better(model.errors, (1 - _MIN_GAIN) * own_past_errors):
         messages.warn(
@@ -242,8 +243,8 @@ def warn_of_edges(edges: pd.DataFrame, possible: int, residuals: Tensor, message
     if len(without_gain):
         pairs = [f"{cause!r} → {effect!r}" for cause, effect in without_gain[["cause", "effect"]].values]
         messages.warn(
-            "Edges that add nothing on held-out rows may hold for only part of the time. These were "
-            f"selected: {format_names(pairs, quoted=False)}. min_gain=0 leaves them out."
+            "These selected edges add nothing on held-out rows, and may hold for only part of the time: "
+            f"{format_names(pairs, quoted=False)}. min_gain=0 leaves them out."
         )
 
 
@@ -253,7 +254,7 @@ def warn_of_smoothing(edges: pd.DataFrame, messages: Messages) -> None:
         names = format_names(sorted({*reasons.str.removeprefix(SMOOTHING)}))
         messages.warn(
             f"These series look interpolated or smoothed, which can reverse an edge: {names}. So the "
-            f"direction of {format_count(len(reasons), 'edge')} cannot be told. Give the raw values, or "
+            f"direction of {format_count(len(reasons), 'edge')} is unknown. Give the raw values, or "
             "rule one direction out with causes or forbidden."
         )
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kernwerk import Result, write_csv
-from kernwerk.report import Bars, Block, Graph, HeatMap, Lines, Note, Table, format_number, to_html, to_svg
+from kernwerk.report import Bars, Block, Graph, HeatMap, Lines, Note, Rounded, Table, to_html, to_svg
 from kernwerk_plugins.granger._messages import format_count
 
 if TYPE_CHECKING:
@@ -19,14 +20,27 @@ if TYPE_CHECKING:
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 _EDGES_SHOWN, _EDGES_IN_REPORT, _MAX_BARS, _MAX_OUTPUT_KERNELS, _MAX_SHAPES = 10, 200, 30, 4, 24
+# The columns that are shares or in units of the noise, and the q-values.
+_FORMS = {
+    **dict.fromkeys(["gain", "stability"], "z.1%"),
+    **dict.fromkeys(["score", "error", "own_past_error", "linear_error"], "z.2f"),
+    **dict.fromkeys(["q_value", "linear q"], ".2g"),
+}
+_COLUMNS = (
+    "The lag is the delay in time steps. The sign says whether the effect rises (+) or falls (−) with the "
+    "cause, or does neither throughout (±). The gain is the share of the effect's held-out error that the "
+    "cause removes, and the score ranks the edges. q is the p-value corrected for the number of pairs, and "
+    "linear q is that of a linear test. A doubtful edge is significant, but may have another explanation."
+)
 _STATISTICS = (
-    "F belongs to the best of up to three tests of an edge: linear, non-linear, and in products. The q-value "
-    "allows for that choice, and for all other pairs."
+    "The size is the standard deviation of what the cause adds to the prediction, and the slope is the "
+    "effect's mean change for one unit of the cause. F is from the best of up to three tests: linear, "
+    "non-linear, and of interactions. q allows for that choice."
 )
 _CAVEAT = (
     "A selected edge means that the cause's past helps to predict the effect, given the past of all other "
-    "nodes, and by more than a leak through them could. It does not prove that changing the cause would "
-    "change the effect: a driver of just these two that was not measured makes an edge too."
+    "nodes, and by more than an indirect path through them could explain. It does not prove that changing "
+    "the cause would change the effect: an unmeasured driver of just these two makes an edge too."
 )
 
 
@@ -148,7 +162,9 @@ def _xml_names(nodes: list[Any]) -> dict[Any, str]:
 def _graph_block(result: GrangerResult) -> Graph:
     edges, links = shown_edges(result.edges), result.same_step.query("selected == True")
     return Graph(
-        "Selected edges" if result.tested else "The best-ranked cause of each node, not tested",
+        ("Selected edges" + (" and same-step links" if len(links) else ""))
+        if result.tested
+        else "The best-ranked cause of each node, not tested",
         list(result.nodes["node"]),
         [*edges[["cause", "effect", "score"]].itertuples(index=False, name=None)],
         signs=list(edges.get("sign", ())),
@@ -165,9 +181,7 @@ def make_report(found: GrangerResult, title: str) -> Result:
     gains = nodes.nlargest(_MAX_BARS, "gain")
     which = f", for the best {_MAX_BARS}" if len(nodes) > _MAX_BARS else ""
 
-    blocks: list[Block] = [Note(_CAVEAT), _graph_block(found)]
-    if edges["selected"].any():
-        blocks.append(Note(_STATISTICS))
+    blocks: list[Block] = [Note(_COLUMNS), _graph_block(found), Note(_CAVEAT)]
     blocks += _edge_tables(edges, found.same_step, found.choices["fdr"])
     blocks += _shapes(found)
     heading = f"Held-out gain of each node over its own past{which}"
@@ -178,8 +192,7 @@ def make_report(found: GrangerResult, title: str) -> Result:
         blocks.append(
             HeatMap(f"Output kernel of {name}", list(kernel), list(kernel), kernel.to_numpy().tolist())
         )
-    columns = [name.replace("_", " ") for name in nodes]
-    blocks.append(Table("Held-out squared error, standardised", columns, nodes.to_numpy().tolist()))
+    blocks.append(_table("Held-out squared error, standardised", nodes, list(nodes), len(nodes)))
     choices: list[Any] = [
         [key.replace("_", " "), _format_choice(value)] for key, value in found.choices.items()
     ]
@@ -200,26 +213,34 @@ def make_report(found: GrangerResult, title: str) -> Result:
     ]
     # The tables below give the reasons, which would not fit a terminal.
     first["selected"] = (
-        first["selected"].astype(object).where(first["selected"] | ~first["significant"], "explained")
+        first["selected"].astype(object).where(first["selected"] | ~first["significant"], "doubtful")
     )
     summary = _table("Edges", first, columns, _EDGES_SHOWN)
-    return Result(title, _metrics(found), summary, blocks, [_verdict(found), *found.notes])
+    return Result(title, _metrics(found), summary, blocks, [*_verdict(found), *found.notes])
 
 
-def _verdict(found: GrangerResult) -> str:
+def _verdict(found: GrangerResult) -> list[str]:
     if not found.tested:
-        return "The series are too short for a valid test, so the edges are only ranked."
+        return ["The series are too short for a valid test, so the edges are only ranked."]
     edges, links = found.edges, found.same_step
-    others = (edges["significant"] & ~edges["selected"]).sum()
-    sentences = [
+    lines = [
         f"{edges['selected'].sum()} of {len(edges)} edges are selected at a false discovery rate of "
-        f"{found.choices['fdr']:g}, with lags up to {found.choices['lags']}.",
-        f"Another {others} are significant, but are explained without a link." if others else "",
-        f"The linear test selects {found.linear_edges['selected'].sum()}.",
-        "Pairs that are linked within one step: "
-        f"{links['selected'].sum() if links['p_value'].notna().all() else 'not tested'}.",
+        f"{found.choices['fdr']:g}, with lags up to {found.choices['lags']}. "
+        f"A linear test selects {found.linear_edges['selected'].sum()}."
     ]
-    return " ".join(filter(None, sentences))
+    if others := (edges["significant"] & ~edges["selected"]).sum():
+        lines.append(
+            f"Significant but not selected: {format_count(others, 'edge')} that an indirect path, a hidden "
+            "driver or noise could explain. See explained_by in edges.csv."
+        )
+    if links["p_value"].isna().any():
+        lines.append("Links within one time step were not tested.")
+    elif linked := links["selected"].sum():
+        lines.append(
+            f"Linked within one time step, so without a direction: {format_count(linked, 'pair')}. See "
+            "same_step.csv. Data with shorter steps may show the direction."
+        )
+    return lines
 
 
 def _metrics(found: GrangerResult) -> dict[str, float]:
@@ -239,23 +260,26 @@ def _metrics(found: GrangerResult) -> dict[str, float]:
     }
 
 
-def _edge_tables(edges: pd.DataFrame, same_step: pd.DataFrame, fdr: float) -> list[Table]:
+def _edge_tables(edges: pd.DataFrame, same_step: pd.DataFrame, fdr: float) -> list[Block]:
     """Those that have any rows."""
-    low, high = (edges[name].map(format_number) for name in ("slope_low", "slope_high"))
     degrees = [f"{first:.0f}, {second:.0f}" for first, second in edges[["df", "df_residual"]].values]
-    edges = edges.assign(**{"95% interval": low + " to " + high, "F": edges["statistic"], "df": degrees})
+    slopes = [
+        "{} ({} to {})".format(*(Rounded(value, (high - low) / 2) for value in (slope, low, high)))
+        for slope, low, high in edges[["slope", "slope_low", "slope_high"]].values
+    ]
+    edges = edges.assign(**{"slope (95% interval)": slopes, "F": edges["statistic"], "df": degrees})
     edge, link = ["cause", "effect", "lag", "sign"], ["a", "b", "score", "q_value"]
     parts = {
         "Effects and tests of the selected edges": (
             edges[edges["selected"]],
-            [*edge, "size", "slope", "95% interval", "gain", "stability", "F", "df", "q_value"],
+            [*edge, "size", "slope (95% interval)", "gain", "stability", "F", "df", "q_value"],
         ),
         "Links within one step, which have no direction": (same_step.query("selected"), link),
-        "Causes that help to predict, but need not be links": (
+        "Edges that are significant, but may have another explanation": (
             edges.query("significant and not selected"),
             [*edge, "gain", "q_value", "explained_by"],
         ),
-        "Pairs that go together within one step, but need not be links": (
+        "Pairs that are correlated within one step, but may have another explanation": (
             same_step.query("significant and not selected"),
             [*link, "explained_by"],
         ),
@@ -264,19 +288,32 @@ def _edge_tables(edges: pd.DataFrame, same_step: pd.DataFrame, fdr: float) -> li
             [*edge, "gain", "q_value", "linear q"],
         ),
     }
-    return [_table(title, *part, _EDGES_IN_REPORT) for title, part in parts.items() if len(part[0])]
+    blocks: list[Block] = [
+        _table(title, *part, _EDGES_IN_REPORT) for title, part in parts.items() if len(part[0])
+    ]
+    if edges["selected"].any():
+        blocks.insert(1, Note(_STATISTICS))
+    return blocks
 
 
 def _table(title: str, rows: pd.DataFrame, columns: list[str], most: int) -> Table:
     shown = rows.head(most)[[name for name in columns if name in rows]]
     words: dict[str, dict[Any, str]] = {
         "sign": {1: "+", -1: "−", 0: "±"},
-        "selected": {True: "yes", False: "no", "explained": "explained"},
+        "selected": {True: "yes", False: "no", "doubtful": "doubtful"},
     }
     shown = shown.assign(**{name: shown[name].map(each) for name, each in words.items() if name in shown})
-    shown = shown.rename(columns={"q_value": "q", "explained_by": "explained by"})
+
+    def cell(value: Any, name: str) -> str | float | None:
+        if not isinstance(value, float):
+            return value
+        return None if math.isnan(value) else Rounded(value, form=_FORMS.get(name))
+
+    cells = [[cell(value, name) for name, value in row.items()] for row in shown.to_dict("records")]
+    headings = [name.removesuffix("_value").replace("_", " ") for name in shown]
     title += f": the first {len(shown)} of {len(rows)}" if len(rows) > len(shown) else ""
-    return Table(title, list(shown), shown.astype(object).where(shown.notna(), None).to_numpy().tolist())
+    marked = [index for index, word in enumerate(shown.get("selected", ())) if word == "yes"]
+    return Table(title, headings, cells, marked=marked)
 
 
 def _shapes(found: GrangerResult) -> list[Block]:

@@ -14,6 +14,7 @@ from sklearn.metrics import r2_score, root_mean_squared_error
 from torch.utils.data import TensorDataset
 
 from kernwerk import Data, KernwerkError, KernwerkWarning, LazySplit, Shape, Split, fit, load
+from kernwerk.report import Rounded
 from kernwerk_plugins.datasets import Table
 from kernwerk_plugins.solvers import LeastSquares
 
@@ -171,7 +172,9 @@ def test_the_report_has_each_outputs_error_and_coverage(kernwerk):
         known, row = test.dropna(subset=names[index]), found.iloc[index]
         truth, predicted = known[names[index]], model.predict(known)[:, index]
         lower, upper = (bound[:, index] for bound in model.predict_interval(known))
-        assert row["target RMSE"] == pytest.approx(root_mean_squared_error(truth, predicted), rel=1e-3)
+        assert row["target RMSE"] == float(
+            str(Rounded(root_mean_squared_error(truth, predicted), row["target ±"]))
+        )
         assert row["target R²"] == pytest.approx(r2_score(truth, predicted), abs=1e-3)
         assert row["target coverage"] == pytest.approx(truth.between(lower, upper).mean(), abs=1e-3)
     panels = re.findall(r">(y\d+)</text>", page.partition("<h2>Residuals")[0])

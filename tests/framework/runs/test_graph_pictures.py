@@ -36,6 +36,13 @@ def test_a_chain_is_laid_out_as_a_chain():
         assert np.ptp(y) == 0
 
 
+def test_nodes_with_only_links_stand_next_to_their_partners():
+    order = np.random.default_rng(0).permutation(8)
+    links = [(f"n{a}", f"n{b}", 1.0) for a, b in pairwise(order)]
+    centres, _ = boxes(Graph("", [f"n{i}" for i in range(8)], [], links=links))
+    assert np.linalg.norm(np.diff(centres[order], axis=0), axis=1).max() < 1.3
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_no_two_nodes_overlap(seed):
     random = np.random.default_rng(seed)

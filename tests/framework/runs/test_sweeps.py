@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -73,7 +74,8 @@ def test_the_summary_pools_seeds(sweep):
     expected = jobs.groupby("size", sort=False)["target/mse"].agg(["count", "mean", "sem"]).reset_index()
     found = pooled[["size", "seeds", "target/mse", "target/mse/standard_error"]]
     assert found.to_numpy() == pytest.approx(expected.to_numpy())
-    assert "2 3 4 ± 1.528 -4 ± 1.528" in " ".join(finished.out.split())
+    assert "2 3 4.0 ± 1.5 -4.0 ± 1.5 10 3 12.0 ± 1.5" in " ".join(finished.out.split())  # The best is first.
+    assert re.findall(r"^ +(\d) .* (?:finished|failed)", finished.out, re.MULTILINE) == [*"678012345"]
     assert "over seeds" not in sweep("size=10,2").out
     assert not Path("s/pooled.csv").exists()
 
@@ -105,6 +107,16 @@ def test_a_setting_applies_to_the_components_that_have_it(kernwerk, table, overr
         assert loss[[*settings]].to_dict() == settings
     assert "loss." not in str(json.loads((folders[0] / "job.json").read_text())["overrides"])
     assert "skipped" not in finished.out
+
+
+def test_a_lead_that_the_seeds_could_explain_is_called_so(sweep):
+    def noisy(run):
+        return result_with(
+            {"validation/mse": {1: [5, 1, 9], 2: [4, 4, 8], 3: [6, 2, 10]}[run.config["size"]][run.seed]}
+        )
+
+    assert "lead over size=2 is within two standard errors" in sweep("size=1,2 seed=0,1,2", body=noisy).out
+    assert "lead over" not in sweep("size=1,3 seed=0,1,2", body=noisy).out  # It leads with every seed.
 
 
 def test_a_task_names_its_own_objective_and_headline_metrics(kernwerk, table):

@@ -45,9 +45,19 @@ def test_a_regression_has_standard_errors_a_ridge_baseline_and_a_calibration_plo
     assert metrics["target/baseline_mse"] == pytest.approx(expected, rel=0.01)
     assert "± standard error" in finished.out
     assert "ridge baseline" in finished.out
+    assert "'target' is the separate test set" in finished.out
     levels, shares = blocks["Calibration of the intervals"].curves["target rows"]
     assert shares == [test["y"].between(*model.predict_interval(test, level)).mean() for level in levels]
     assert blocks["Residuals"].residuals
+
+
+def test_a_wild_models_error_does_not_round_the_others_away(kernwerk, table, blocks):
+    table[1].assign(a=table[1]["a"] * 50, y=table[1]["y"] + 147 * table[1]["a"]).to_csv(
+        "shifted.csv", index=False
+    )
+    metrics = kernwerk(FILES, LINEAR, "solver.alpha=30 data.target=y data.drop=kind").metrics
+    assert metrics["target/mse_se"] > 10 * metrics["train/mse"]
+    assert str(blocks["Results"].rows[0][2]) == f"{metrics['train/mse']:#.2g}"
 
 
 def test_standard_errors_are_the_spread_over_new_samples_of_dependent_rows():

@@ -28,7 +28,7 @@ def test_the_default_run(kernwerk):
         "model.ckpt",
         "report.html",
     ]
-    assert re.search(rf"target +449 +{finished.metrics['target/accuracy']:.4g}", finished.out)
+    assert re.search(rf"target +449 +{finished.metrics['target/accuracy']:.3f} ", finished.out)
     assert "━" in finished.err
 
 

@@ -156,7 +156,7 @@ def test_groups_may_overlap_and_show_their_inner_structure():
     frame = pd.DataFrame(x, columns=list("abcde"))
     result = granger(frame, groups={"in": ["a", "b"], "out": "[cd]", "other": ["b", "e"]})
     assert selected(result.edges) == {("in", "out")}
-    assert result.warnings[0].endswith("These columns are shared: 'b'.")
+    assert result.warnings[0].startswith("These columns are shared by several groups: 'b'.")
     assert result.output_kernels["out"].loc["c", "d"] < -0.5
 
 

@@ -1,4 +1,5 @@
 import html
+import re
 from pathlib import Path
 
 import numpy as np
@@ -250,6 +251,12 @@ def test_what_fails_in_the_test_file_is_not_recommended(kernwerk):
     finished = kernwerk(LINEAR, "data.test_path=new.csv baselines=[boosting]")
     assert finished.metrics["boosting/error"] > 3 * finished.metrics["recommended/error"]
     assert "Recommended: mse" in finished.out
+    printed = re.findall(r"^ +(mse|boosting|stack)\b.*?  (\d\S*)", finished.out, re.MULTILINE)
+    errors = {name: finished.metrics[f"{name}/error"] for name in ("boosting", "stack", "mse")}
+    assert [float(cell) for _, cell in printed] == sorted(float(f"{e:.3g}") for e in errors.values())
+    (marked,) = re.findall('<tr class="marked">.*', report(finished))
+    assert "mse (control, recommended)" in marked
+    assert "`" not in report(finished)
     assert finished.metrics["recommended/coverage"] > 0.85
 
 
@@ -259,7 +266,7 @@ def test_extrapolation_is_not_called_an_offset_and_rounding_is_no_rise(kernwerk)
     finished = kernwerk(ALONE, "data.test_path=new.csv data.features=x")
     assert "extrapolation cannot be told" in report(finished)
     assert "add training rows" in verdict(finished)[-1]
-    assert "cost it little" in kernwerk(ALONE, "data.test_path=new.csv data.features=x data.target=exact").out
+    assert "costs little" in kernwerk(ALONE, "data.test_path=new.csv data.features=x data.target=exact").out
 
 
 def test_new_levels_new_gaps_and_a_misnamed_target_are_named(kernwerk):
@@ -268,8 +275,8 @@ def test_new_levels_new_gaps_and_a_misnamed_target_are_named(kernwerk):
     new.rename(columns={"y": "y_kw"}).to_csv("new.csv", index=False)
     finished = kernwerk(ALONE, "data.test_path=new.csv")
     assert "If its column 'y_kw' is the target, rename it" in finished.err
-    assert "kind is c in 50% of the rows, from 0%" in report(finished)
-    assert "wind is empty in 100% of the rows, from 0%" in report(finished)
+    assert "kind is c in 50% of the rows (0% in training)" in report(finished)
+    assert "wind is empty in 100% of the rows (0% in training)" in report(finished)
     assert "no targets" in verdict(finished)[-2]
 
 

@@ -16,7 +16,7 @@ from kernwerk_plugins.shift._statistics import Interval
 @pytest.mark.parametrize(
     ("interval", "by_group", "opening", "choice"),
     [
-        ((-0.2, -0.3, -0.1), [-1, -1, 1], "HSIC helped: hsic has 20.0% less", "hsic"),
+        ((-0.2, -0.3, -0.1), [-1, -1, 1], "HSIC helped: hsic has 20% less", "hsic"),
         ((-0.2, -0.3, -0.1), [-1, 1, 1], "HSIC may have helped", "hsic"),
         ((-0.2, -0.5, 0.1), [-1, -1, -1], "HSIC may have helped", "hsic"),
         ((-0.002, -0.003, -0.001), [-1, -1, -1], "HSIC did not help: it made no clear", "mse"),
@@ -35,7 +35,7 @@ def test_the_verdict(interval, by_group, opening, choice):
     assert describe_hsic(findings).line.startswith(opening)
     assert recommend(findings).name == choice
     findings[1] = replace(findings[1], outcome=replace(other, fallbacks=1.0))
-    assert describe_hsic(findings).line.startswith("HSIC did not help: its fits mostly ended")
+    assert describe_hsic(findings).line.startswith("HSIC did not help: most of its fits fell back")
     assert recommend(findings).name == "mse"
 
 

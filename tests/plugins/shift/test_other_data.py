@@ -94,7 +94,7 @@ def test_images_are_compared_by_domain_and_stay_on_disk(kernwerk, domains, monke
     assert "method art photo sketch average worst" in printed
     own = table[table["method"] == "irm"].iloc[[2, 3, 4, 0, 1]]
     cells = [f"{100 - 100 * e:.1f} ± {100 * s / 2**0.5:.1f}" for e, s in own[["error", "seed_spread"]].values]
-    assert f"irm {' '.join(cells)}" in printed
+    assert f"irm {' '.join(cells)}" in printed.replace(" (recommended)", "")
     assert all(cell in report for cell in cells)
     predicted = kernwerk(f"predict run={finished.folder} data.path=domains/art interval=0.8")
     assert len(pd.read_csv(predicted.folder / "predictions.csv")) == 18
