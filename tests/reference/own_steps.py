@@ -155,7 +155,7 @@ class Transforms(lightning.LightningModule):
         return self.network(x)
 
     def training_step(self, batch, batch_idx):
-        x, y = (batch["x"], batch["y"]) if isinstance(batch, dict) else batch
+        x, y = (batch["x"], batch["amount"]) if isinstance(batch, dict) else batch
         loss = LOSSES[self.how](self.network, x, y)
         if self.automatic_optimization:
             return loss
@@ -209,7 +209,7 @@ PREDICTIONS = {
     "exp_of_bare": lambda net, x: net(x).exp().squeeze(1).numpy(),
     "exp_among_others": lambda net, b: {
         "name": b["name"],
-        "y": b["y"],
+        "amount": b["amount"],
         "log": net(b["x"]),
         "p": net(b["x"]).exp(),
     },
@@ -225,7 +225,7 @@ def amounts(named=False):
     x = rows().tensors[0]
     y = (1 + x[:, :1] / 2).exp()
     return (
-        [{"x": a, "y": b, "name": "secret"} for a, b in zip(x, y, strict=True)]
+        [{"x": a, "amount": b, "name": "secret"} for a, b in zip(x, y, strict=True)]
         if named
         else TensorDataset(x, y)
     )

@@ -96,6 +96,19 @@ class BatchLayout:
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         return replace(cls(**stored), forward=stored["forward"] and Forward(**stored["forward"]))
 
+    def completed(self, batch: Any, places: tuple[int, ...], forward: Forward) -> Self:
+        """For a module's own steps, which have given `forward` these places of a tuple.
+
+        A dictionary's one tensor that has no other use is its target. That is a guess, to be checked.
+        """
+        if not isinstance(batch, Mapping):
+            return self if self.inputs or {*places} & {*self.target} else replace(self, inputs=places)
+        used = {*self.inputs, *self.group, *self.sensitive, *(forward.names or ())}
+        used |= {*_among(batch, (*_INPUT_KEYS, *_GROUP_KEYS))}
+        rest = tuple(key for key, item in batch.items() if isinstance(item, Tensor) and key not in used)
+        is_open = used & batch.keys() and not (self.target or _among(batch, _TARGET_KEYS))
+        return replace(self, target=rest) if is_open and len(rest) == 1 else self
+
     def split(self, batch: Any) -> Split:
         """One integer a sample is a class index. Other targets become (n, outputs) floats."""
         inputs, targets, groups = self.pick(batch)

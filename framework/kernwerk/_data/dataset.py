@@ -17,7 +17,7 @@ from torch.utils import data as torch_data
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
 
 from kernwerk._arrays import as_plain, as_tensor
-from kernwerk._data.batches import ONE_TENSOR, BatchLayout, Forward
+from kernwerk._data.batches import ONE_TENSOR, BatchLayout, Forward, leaves_of
 from kernwerk._data.dependence import Dependence
 from kernwerk._data.images import ImagePreprocessing
 from kernwerk._data.lazy import LazySplit, Samples, check_fits
@@ -195,10 +195,9 @@ class DataAdapter(Dataset):
         adapter._make = lambda: source
         return adapter
 
-    def infer_inputs(self, places: tuple[int, ...]) -> None:
-        """Take these positions of a batch as the inputs, unless the user has named any."""
-        if not self._layout.inputs and {*places}.isdisjoint(self._layout.target):
-            self._layout = replace(self._layout, inputs=places)
+    def infer_items(self, batch: Any, places: tuple[int, ...], forward: Forward) -> None:
+        """As `BatchLayout.completed`."""
+        self._layout = self._layout.completed(batch, places, forward)
 
     @contextmanager
     def open(self, seed: int, ranks: Ranks, forward: Forward | None = None) -> Iterator[Data]:
@@ -352,9 +351,8 @@ def _materialise(stream: Any) -> list[Any]:
 
 
 def _estimate_bytes(item: Any) -> int:
-    if isinstance(item, tuple | list | dict):
-        return sum(map(_estimate_bytes, item.values() if isinstance(item, dict) else item))
-    return _BYTES_PER_OBJECT + (item.nbytes if hasattr(item, "nbytes") else len(pickle.dumps(item)))
+    sizes = (v.nbytes if hasattr(v, "nbytes") else len(pickle.dumps(v)) for v in leaves_of(item).values())
+    return sum(_BYTES_PER_OBJECT + size for size in sizes)
 
 
 def _infer_shape(splits: dict[str, Samples]) -> Shape:

@@ -15,7 +15,7 @@ from kernwerk._interfaces.data import Inputs, Key, Shape
 from kernwerk._interfaces.model import Model, ModelFactory, ModuleAdapter, cast_model, device_of, restore
 from kernwerk._prediction.calibration import Calibration
 from kernwerk._prediction.corrections import Correction, Trend
-from kernwerk._prediction.predict_step import StepAdapter, StepEntry
+from kernwerk._prediction.predict_step import StepAdapter
 from kernwerk._prediction.tracing import call_for_any_rows, traceable
 from kernwerk._registry.components import build
 from kernwerk._registry.configs import objects_in
@@ -35,7 +35,7 @@ _SHARED_KEYS = ("format_version", "shape", "encoding", "images", "target_columns
 def restore_model(checkpoint: Checkpoint, dtype: torch.dtype, given: Any, trust: bool) -> Model:
     """The stored weights in the `given` model, or without one in the model that the config describes."""
     factory = _stored_factory(checkpoint, trust) if given is None else build("model", given)
-    shape, step = Shape(**checkpoint["shape"]), cast(StepEntry | None, checkpoint.get("predict_step"))
+    shape, step = Shape(**checkpoint["shape"]), checkpoint.get("predict_step")
     with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's random numbers.
         if step and isinstance(factory, ModuleFactory) and factory.cls is ModuleAdapter:
             model: Model = StepAdapter(

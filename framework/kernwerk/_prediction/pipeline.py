@@ -189,9 +189,14 @@ class Pipeline:
         if not self.checkpoint["calibration"]["trusted"]:
             warn(
                 "The probabilities were calibrated on the training rows, and may be too confident. "
-                "Train with solver.validation_fraction=0.2."
+                + self._how_to_hold_out()
             )
         return self.calibration
+
+    def _how_to_hold_out(self) -> str:
+        if self.checkpoint["config"]["model"].get("own_steps") and self.checkpoint.get("batch_layout"):
+            return "Train on a data module that has a val_dataloader."
+        return "Train with solver.validation_fraction=0.2."
 
     def refuse_labels(self, what: str) -> None:
         if self.shape.multilabel:
@@ -226,7 +231,7 @@ class Pipeline:
         if trained["rows"] == "train" and not self.shape.classification:
             warn(
                 "The intervals were calibrated on the training rows, and may be too narrow. "
-                "Train with solver.validation_fraction=0.2."
+                + self._how_to_hold_out()
             )
         return ErrorModel.from_state_dict(trained)
 

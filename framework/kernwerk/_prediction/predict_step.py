@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from inspect import signature
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,15 +12,7 @@ from kernwerk._data.batches import leaves_of
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Inputs, Key, Shape, tensors_of
 from kernwerk._interfaces.model import ModuleAdapter
-
-
-class StepEntry(TypedDict):
-    """What a checkpoint holds of `predict_step`."""
-
-    #: The `form_of` the batch that it takes.
-    batch: Any
-    #: Which of the `leaves_of` its result is the prediction.
-    item: tuple[Key, ...]
+from kernwerk._storage.checkpoint import StepEntry
 
 
 class StepAdapter(ModuleAdapter):

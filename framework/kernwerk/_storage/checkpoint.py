@@ -56,6 +56,15 @@ class AdaptationEntry(TypedDict):
     error_after: NotRequired[Tensor]
 
 
+class StepEntry(TypedDict):
+    """How a module's own `predict_step` is called."""
+
+    #: The `form_of` the batch that it takes.
+    batch: Any
+    #: The keys that lead to the prediction in its result.
+    item: tuple[str | int, ...]
+
+
 class Checkpoint(TypedDict):
     """The entries that predicting needs. `upgrade_model` makes this from a file of any format.
 
@@ -81,8 +90,8 @@ class Checkpoint(TypedDict):
     target_columns: tuple[str, ...]
     #: The fields of a `BatchLayout`, for data of the user's own.
     batch_layout: NotRequired[dict[str, Any] | None]
-    #: If a module predicts by its own `predict_step`: a `StepEntry`, and any reason why it has no intervals.
-    predict_step: NotRequired[dict[str, Any] | None]
+    predict_step: NotRequired[StepEntry | None]
+    #: Why that step's predictions have no metrics and no intervals.
     unmeasured: NotRequired[str | None]
     dtype: str
     #: What standardises the inputs and the targets.

@@ -6,12 +6,13 @@ They come before users' own, and so see averaged weights in place.
 import math
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import WeightAveraging
@@ -41,6 +42,8 @@ _SHARE_FOR_CHECKPOINTS = 0.03
 # Ranks must agree that a checkpoint is due. That costs a broadcast, so it is not done in every step.
 _DISTRIBUTED_CHECK_INTERVAL = 8
 
+# The entries of a checkpoint that stay of use without some of their items.
+_DIVISIBLE = ("state_dict", "callbacks", "hyper_parameters", "datamodule_hyper_parameters")
 _COUNTERS = ("ready", "started", "processed", "completed")
 
 
@@ -291,7 +294,7 @@ class RunCheckpoint(PeriodicCheckpoint):
         self.save(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        _drop_unloadable_states(checkpoint["callbacks"])
+        checkpoint["callbacks"] = keep_plain(checkpoint["callbacks"], "callbacks.")
         if self._is_saving:  # The files of a `ModelCheckpoint` keep their own weights.
             checkpoint["finished"] = False
             if self._best.best is not None:
@@ -313,13 +316,31 @@ class _DirectIO(TorchCheckpointIO):
             warn(f"A checkpoint was skipped, because another program had {path} open.")
 
 
-def _drop_unloadable_states(states: dict[str, Any]) -> None:
-    for name in [name for name, state in states.items() if not is_plain(state)]:
-        del states[name]
-        warn(
-            f"The state of the callback {name} is not stored, so a resumed run starts it anew. Let its "
-            "state_dict return only tensors, numbers, text, lists and dictionaries."
-        )
+def keep_plain(entries: Mapping[str, Any], parent: str = "") -> dict[str, Any]:
+    """The entries of a checkpoint that load without running code."""
+    kept = {}
+    for key, value in entries.items():
+        if is_plain(value := _as_builtin(value)):
+            kept[key] = value
+        elif key in _DIVISIBLE and not parent:
+            kept[key] = keep_plain(value, f"{key}.")
+        else:
+            advice = (
+                "Pass it to load_from_checkpoint." if "hyper" in parent else "A resumed run starts it anew."
+            )
+            warn(f"A checkpoint holds only tensors and primitives, so it lacks {parent}{key}. {advice}")
+    return kept
+
+
+def _as_builtin(value: Any) -> Any:
+    """With NumPy's scalars, such as a scheduler may compute, and special mappings as Python's own."""
+    if is_plain(value):
+        return value
+    if isinstance(value, Mapping):
+        return {key: _as_builtin(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_builtin, value))
+    return value.item() if isinstance(value, np.generic) else value
 
 
 class Resume(Callback):

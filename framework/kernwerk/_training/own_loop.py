@@ -9,7 +9,7 @@ import random
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,9 +30,9 @@ from kernwerk._data.reading import CPU, seeded
 from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Split
 from kernwerk._interfaces.task import Run
-from kernwerk._storage.checkpoint import Checkpoint, is_plain, read_checkpoint
+from kernwerk._storage.checkpoint import Checkpoint, read_checkpoint
 from kernwerk._storage.folder import CHECKPOINT
-from kernwerk._training.callbacks import PeriodicCheckpoint, Resume, loop_progress
+from kernwerk._training.callbacks import PeriodicCheckpoint, Resume, keep_plain, loop_progress
 from kernwerk._training.loop import (
     KeepSigterm,
     check_strategy,
@@ -45,15 +45,12 @@ from kernwerk._training.options import TrainerOptions
 from kernwerk._training.preparation import PreparedData
 from kernwerk.lightning import KernwerkDataModule
 from kernwerk.lightning._packages import converted, either, package_of
-from kernwerk.utils import warn
 
 # Between two epochs, a module holds the least that its checkpoint lacks, such as the counts of its metrics.
 # An epoch that takes longer is also saved on its way.
 _LONG_EPOCH_SECONDS = 600.0
 # So many batches are kept to see what the steps do with them.
 _BATCHES = 4
-# The entries of a checkpoint that stay of use without some of their items.
-_DIVISIBLE = ("state_dict", "callbacks", "hyper_parameters", "datamodule_hyper_parameters")
 
 
 @dataclass(frozen=True)
@@ -322,7 +319,7 @@ class _OwnCheckpoint(PeriodicCheckpoint, _Local):
 
     def _content(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Only what loads without running code. The module's hook has had its turn by now."""
-        content = _keep_plain(checkpoint)
+        content = keep_plain(checkpoint)
         if self._is_cut:
             content["training"]["cut"] = _sharing_tensors(read_checkpoint(self._file), content)
         return content
@@ -362,32 +359,6 @@ def _sharing_tensors(entry: Any, other: Any) -> Any:
     elif isinstance(entry, Tensor) and isinstance(other, Tensor) and not entry.is_sparse:
         return other if entry.dtype == other.dtype and entry.equal(other.cpu()) else entry
     return entry
-
-
-def _keep_plain(entries: Mapping[str, Any], parent: str = "") -> dict[str, Any]:
-    kept = {}
-    for key, value in entries.items():
-        if is_plain(value := _as_builtin(value)):
-            kept[key] = value
-        elif key in _DIVISIBLE and not parent:
-            kept[key] = _keep_plain(value, f"{key}.")
-        else:
-            advice = (
-                "Pass it to load_from_checkpoint." if "hyper" in parent else "A resumed run lacks it too."
-            )
-            warn(f"{CHECKPOINT} holds only tensors and primitives, so it lacks {parent}{key}. {advice}")
-    return kept
-
-
-def _as_builtin(value: Any) -> Any:
-    """With NumPy's scalars, such as a scheduler may compute, and special mappings as Python's own."""
-    if is_plain(value):
-        return value
-    if isinstance(value, Mapping):
-        return {key: _as_builtin(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_as_builtin, value))
-    return value.item() if isinstance(value, np.generic) else value
 
 
 def _generators(trainer: Trainer) -> list[torch.Generator]:

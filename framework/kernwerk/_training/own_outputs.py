@@ -24,7 +24,8 @@ from kernwerk._errors import KernwerkError
 from kernwerk._interfaces.data import Shape, Split
 from kernwerk._interfaces.model import Model, evaluating, outputs_of
 from kernwerk._interfaces.task import Run
-from kernwerk._prediction.predict_step import StepEntry, by_key, call_step, form_of, scores_in
+from kernwerk._prediction.predict_step import by_key, call_step, form_of, scores_in
+from kernwerk._storage.checkpoint import StepEntry
 from kernwerk._training.preparation import PreparedData
 from kernwerk.utils import permutation, warn
 
@@ -35,8 +36,8 @@ _NUDGE = 0.01
 _MAX_GAIN = 0.1
 
 _NOT_THE_TARGET = (
-    "Its training_step does not compare the output of forward with the targets as they are. Give it a "
-    "predict_step that returns predictions in the targets' units."
+    "Its training_step does not compare the output of forward with the targets, or it first changes those or "
+    "the inputs. Give it a predict_step that returns predictions in the targets' units."
 )
 _UNMEASURED = (
     "Neither the steps nor the training rows show that predict_step gives the targets in their own units, "

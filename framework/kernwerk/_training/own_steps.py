@@ -27,12 +27,11 @@ from kernwerk._interfaces.model import Model, ModelFactory
 from kernwerk._interfaces.solver import Solver
 from kernwerk._interfaces.task import Result, Run
 from kernwerk._prediction.modules import restore_model
-from kernwerk._prediction.predict_step import StepEntry
 from kernwerk._registry.configs import expand, flatten, name_of
 from kernwerk._registry.discovery import installed
 from kernwerk._registry.objects import ModuleFactory
 from kernwerk._registry.stored import packages
-from kernwerk._storage.checkpoint import FORMAT_VERSION, read_checkpoint
+from kernwerk._storage.checkpoint import FORMAT_VERSION, StepEntry, read_checkpoint
 from kernwerk._storage.folder import CHECKPOINT
 from kernwerk._training.chosen import with_chosen
 from kernwerk._training.evaluation import evaluate
@@ -42,7 +41,7 @@ from kernwerk._training.own_outputs import choose_output, input_places
 from kernwerk._training.preparation import PreparedData, latest_rows, prepare
 from kernwerk._training.refitting import Fitted
 from kernwerk._training.report import make_result
-from kernwerk._training.resuming import began_with_forward, checkpoint_to_resume, finish_checkpoint
+from kernwerk._training.resuming import checkpoint_to_resume, finish_checkpoint
 from kernwerk.report import Block, Lines, Note, Table
 from kernwerk.utils import list_some, warn
 
@@ -74,11 +73,13 @@ def _has_own_steps(cls: type) -> bool:
     return any(base.__name__ == "LightningModule" for base in cls.__mro__) and defines(cls, "training_step")
 
 
-def try_module(factory: ModelFactory, load: Callable[[], Data], run: Run) -> nn.Module | None:
+def try_module(
+    factory: ModelFactory, load: Callable[[], Data], run: Run, began_with_forward: bool
+) -> nn.Module | None:
     """Build the model if it may keep its steps, and say in `run.config` if it does. `load` opens the data."""
     if not (isinstance(factory, ModuleFactory) and may_have_own_steps(factory)):
         return None
-    if began_with_forward(run):
+    if began_with_forward:
         if factory.own_steps:
             raise KernwerkError(f"The run in {run.folder} began with model.own_steps=false. Repeat that.")
         return None
@@ -139,7 +140,7 @@ def train_own_steps(
         if reason is None:
             try:
                 shown = ranks.first(outcome.batches)
-                pinned.infer_inputs(input_places(module, shown[0]))
+                pinned.infer_items(shown[0], input_places(module, shown[0]), Forward.of(type(module)))
                 data = data or _prepare_as_it_is(stack.enter_context(open_source()), parts, options, run)
                 fitted = _make_predictor(module, replace(outcome, batches=shown), data, parts, options, run)
             except Exception as error:  # The model is trained, and its run must not fail for this.
@@ -158,6 +159,8 @@ def train_own_steps(
             return replace(logged, notes=[fitted.content["unmeasured"] if fitted else str(refusal)])
         measured = make_result(title, fitted, data, evaluate(fitted, data, parts.metrics, run), parts.solver)
         blocks = [*logged.blocks, measured.summary, *measured.blocks]
+        if not (outcome.curves or outcome.tested):  # The terminal shows the summary alone.
+            logged, blocks = replace(logged, summary=measured.summary), [*logged.blocks, *measured.blocks]
         both = replace(logged, metrics=measured.metrics | logged.metrics, blocks=blocks, notes=measured.notes)
         return with_chosen(both, run, fitted, data, {"data": dataset})
 

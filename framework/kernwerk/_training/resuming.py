@@ -16,14 +16,15 @@ from kernwerk.utils import warn
 _COMPONENTS = ("data", "model", "loss", "solver")
 
 
-def restore_earlier_defaults(run: Run) -> bool:
-    """Put the defaults that a stored run began with into `run.config`. Say if it began before format 4."""
-    if not run.resume:
-        return False
-    stored, is_early = run.ranks.on_first(partial(_read_beginning, run.folder))
+def restore_earlier_defaults(run: Run) -> tuple[bool, bool]:
+    """Put the defaults that a stored run began with into `run.config`.
+
+    Say if it began before format 4, and if it has used only its module's `forward`, as all such runs did.
+    """
+    stored, is_early = run.ranks.on_first(partial(_read_beginning, run.folder)) if run.resume else ({}, False)
     if stored:
         run.config.update({kind: for_resuming(kind, stored[kind], run.config[kind]) for kind in _COMPONENTS})
-    return is_early
+    return is_early, bool(stored and not stored["model"].get("own_steps"))
 
 
 def _read_beginning(folder: Path) -> tuple[dict[str, Any], bool]:
@@ -32,12 +33,6 @@ def _read_beginning(folder: Path) -> tuple[dict[str, Any], bool]:
     stored = read_checkpoint(folder)
     config = upgrade_run_config(stored["config"], stored["format_version"], stored["packages"])
     return config, stored.get("began_before_format_4", True)
-
-
-def began_with_forward(run: Run) -> bool:
-    """Whether a resumed run has used only its module's `forward`, as all runs of earlier releases did."""
-    stored = run.ranks.on_first(partial(_read_beginning, run.folder))[0] if run.resume else None
-    return bool(stored and not stored["model"].get("own_steps"))
 
 
 def checkpoint_to_resume(run: Run, data: PreparedData | None) -> dict[str, Any] | None:

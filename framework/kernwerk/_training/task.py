@@ -71,11 +71,13 @@ class Train(Task):
 
     def run(self, run: Run) -> Result:
         ranks, file = run.ranks, run.folder / CHECKPOINT
-        dataset, parts, is_format_3 = self._components_for(run)
+        stated = deepcopy(run.config)
+        is_format_3, began_with_forward = restore_earlier_defaults(run)
+        dataset, parts = (self._dataset, self._components) if run.config == stated else self._rebuilt(run)
         forward = ONE_TENSOR if is_format_3 else forward_of(parts.factory)
         with ExitStack() as stack:
             load = cache(lambda: stack.enter_context(open_data(dataset, run.seed, ranks, forward)))
-            module = try_module(parts.factory, load, run)
+            module = try_module(parts.factory, load, run, began_with_forward)
             if module is not None and run.config["model"].get("own_steps"):
                 keys = {key: self._keys[key] for key in OWN_KEYS if self._keys.get(key) is not None}
                 options = replace(self._options, keys=self._options.keys | keys)
@@ -105,12 +107,8 @@ class Train(Task):
                 result, run, fitted, data, {"data": dataset, "loss": parts.loss, "solver": parts.solver}
             )
 
-    def _components_for(self, run: Run) -> tuple[Dataset, Components, bool]:
-        """A resumed run keeps the defaults that it began with. The flag says if that was before format 4."""
-        given = deepcopy(run.config)
-        is_format_3 = restore_earlier_defaults(run)
-        if run.config == given:
-            return self._dataset, self._components, is_format_3
+    def _rebuilt(self, run: Run) -> tuple[Dataset, Components]:
+        """For a resumed run, which keeps the defaults that it began with."""
         kinds = "data", "model", "loss", "solver"
         dataset, factory, loss, solver = (build(kind, run.config[kind]) for kind in kinds)
-        return dataset, Components(factory, loss, solver, self._components.metrics), is_format_3
+        return dataset, Components(factory, loss, solver, self._components.metrics)

@@ -196,7 +196,7 @@ def test_metrics_intervals_and_predictions_are_those_of_predict_step(kernwerk, d
     (x, y), predictor = project.amounts().tensors, load(run.folder, trust=True)
     np.testing.assert_allclose(predictor.scores(x), outputs.exp(), rtol=1e-5)
     assert run.metrics["train/mse"] == pytest.approx((outputs.exp() - y).square().mean().item(), rel=1e-5)
-    with pytest.warns(KernwerkWarning, match="training rows"):
+    with pytest.warns(KernwerkWarning, match="training rows.*val_dataloader"):
         low, high = predictor.predict_interval(x)
     assert 0.85 < np.mean((low <= y[:, 0].numpy()) & (y[:, 0].numpy() <= high)) < 1
     assert b"secret" not in (run.folder / "model.ckpt").read_bytes()

@@ -110,7 +110,7 @@ def test_the_best_checkpoints_open_like_a_run_and_go_when_it_is_replaced(kernwer
     odd = "+callbacks.mine._target_=odd.Counter +callbacks.mine.file=count"
     keys = SHORT, "callbacks=checkpoint callbacks.checkpoint.save_top_k=2"
     finished = kernwerk(*keys, odd, out="run")
-    assert "The state of the callback Counter is not stored" in finished.err  # It would keep them shut.
+    assert "so it lacks callbacks.Counter" in finished.err  # It would keep them shut.
     errors = [epoch["validation_error"] for epoch in history(finished.folder)]
     best = [f"epoch={epoch}-step={8 * epoch + 8}.ckpt" for epoch in np.argsort(errors)[:2]]
     assert {file.name for file in finished.folder.glob("checkpoints/*")} == set(best)
