@@ -247,7 +247,7 @@ def _load_mnist(root: str | None) -> list[Split]:
         from torchvision.datasets import MNIST
     except (ImportError, RuntimeError) as error:
         raise KernwerkError(
-            f"torchvision does not import ({error}). Install the one for your torch."
+            f"torchvision cannot be imported ({error}). Install the version that matches your torch."
         ) from error
 
     archives = [name for name, _ in MNIST.resources]

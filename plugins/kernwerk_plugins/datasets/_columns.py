@@ -65,8 +65,8 @@ class TargetColumns:
         labels = tuple(sorted(set(_to_labels(cells.drop_duplicates()))))
         if not 2 <= len(labels) < min(len(cells), _MAX_CLASSES + 1):
             raise KernwerkError(
-                f"{columns[0]!r} has {len(labels):,} different values in {len(cells):,} rows, so it is no "
-                f"column of classes (2 to {_MAX_CLASSES:,}). Choose another data.target."
+                f"{columns[0]!r} has {len(labels):,} different values in {len(cells):,} rows, so it does not "
+                f"look like classes (2 to {_MAX_CLASSES:,} are allowed). Choose another data.target."
             )
         folded = {str(label).casefold(): label for label in labels}
         variants = [label for label in labels if folded[str(label).casefold()] != label]
@@ -101,7 +101,9 @@ class TargetColumns:
             return f"The task is to predict the labels {names}."
         sentence = f"The task is regression on {names}."
         if self.may_be_labels and task == "auto":
-            return f"{sentence} If its few values are labels, add data.task=classification."
+            return (
+                f"{sentence} It has few distinct values: if they are classes, add data.task=classification."
+            )
         return sentence
 
 
@@ -183,8 +185,7 @@ def _require_numbers(frame: pd.DataFrame, name: str) -> np.ndarray:
         return numeric_columns(frame[[name]], [name], allow_missing=True)[:, 0].numpy()
     except KernwerkError as error:
         raise KernwerkError(
-            f"{error} Here, data.missing marks it as empty, data.categorical makes the column categories, "
-            "and data.drop leaves it out."
+            f"{error} You can list the value in data.missing, or the column in data.categorical or data.drop."
         ) from error
 
 
@@ -247,7 +248,9 @@ class SensitiveColumns:
             if is_numeric and name not in categorical and count >= Dependence.MANY_GROUPS:
                 column, labels[name] = torch.from_numpy(_require_numbers(frame, name)), None
             elif count > max(len(cells) / 2, _MAX_CATEGORY_LEVELS):
-                raise KernwerkError(f"Most rows of {name!r} are a category of their own. Merge some.")
+                raise KernwerkError(
+                    f"Most rows of {name!r} have a category of their own. Merge the rare categories."
+                )
             else:
                 column, labels[name] = groups_of(cells, "season")
             values.append(column.double())

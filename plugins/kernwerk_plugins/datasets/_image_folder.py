@@ -194,10 +194,10 @@ def _in_class_folders(images: list[_Image], folder: str, has_domains: bool) -> l
     if {name.lower() for name in names} <= _SPLIT_NAMES:
         advice = "Give one of those folders as data.path, and another as data.test_path."
         if has_domains:
-            advice = "Put the class folders directly into each domain's."
+            advice = "Put the class folders directly into each domain's folder."
         raise KernwerkError(f"{folder} holds the splits {' and '.join(names)}, not classes. {advice}")
     if loose := [file for file, folders in images if len(folders) < depth]:
-        warn(f"Left out {len(loose):,} of the images, which lie in no class folder, such as {loose[0]}.")
+        warn(f"Left out {len(loose):,} of the images, which are not in a class folder, such as {loose[0]}.")
     return placed
 
 

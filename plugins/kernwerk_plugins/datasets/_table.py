@@ -109,8 +109,9 @@ class Table(Reading, Dataset):
         rows = self._rows()
         if rows.unlabelled is not None:
             raise KernwerkError(
-                f"{self.test_path} has no values of {', '.join(map(repr, rows.target_columns))}, so it is no "
-                "test set. Add them, or give it to predict. compare shows how far its rows moved."
+                f"{self.test_path} has no values of {', '.join(map(repr, rows.target_columns))}, so it "
+                "cannot be a test set. Add them, or give the file to `kernwerk predict`. `kernwerk compare` "
+                "shows how far its rows have shifted."
             )
         numbers = torch.arange(rows.own)
         train, source = Split(numbers, numbers).hold_out(self.holdout, seed)
@@ -131,7 +132,7 @@ class Table(Reading, Dataset):
         if rows.groups is not None and (has_few or data.cv == "rows"):
             notes.append(
                 f"Test rows come from the same {len(rows.group_labels):,} groups as training, so the figures "
-                "describe these groups only. compare holds each out in turn."
+                "describe these groups only. To test on new groups, use `kernwerk compare`."
             )
         if rows.groups is not None and data.cv == "rows":
             data = rows.with_groups(data, train.inputs, None if source is None else source.inputs)
@@ -412,7 +413,7 @@ class TableRows:
         yield from encoding.describe()
         unused = [str(name) for name in self.frame.columns if name not in encoding.columns]
         if unused:
-            yield f"Left out, being {_UNUSABLE}: {', '.join(unused)}."
+            yield f"These columns are left out, because they are {_UNUSABLE}: {', '.join(unused)}."
 
 
 def _with_attributes(data: Data, sensitive: SensitiveColumns, **numbers: Tensor | None) -> Data:

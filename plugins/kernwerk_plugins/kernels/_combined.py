@@ -45,7 +45,9 @@ class Columns(Kernel):
     def _select(self, x: Tensor) -> Tensor:
         width = x.shape[-1]
         if not -width <= min(self.columns) <= max(self.columns) < width:
-            raise KernwerkError(f"columns={self.columns} goes beyond the data's columns, 0 to {width - 1}.")
+            raise KernwerkError(
+                f"columns={self.columns} is out of range: the data's columns are 0 to {width - 1}."
+            )
         return x[..., self.columns]
 
 

@@ -121,7 +121,7 @@ def _build_network(name: str, shape: Shape) -> nn.Module:
         from torchvision import models
     except (ImportError, RuntimeError) as error:
         raise KernwerkError(
-            f"torchvision does not import ({error}). Install the one for your torch."
+            f"torchvision cannot be imported ({error}). Install the version that matches your torch."
         ) from error
 
     check_choice("torchvision classifier", name, models.list_models(models))
@@ -228,8 +228,8 @@ def _download_from_hub(repository: str) -> Path:
         return Path(hf_hub_download(repository, _HUB_FILE))
     except Exception as error:  # The client raises its HTTP library's errors beside its own.
         raise KernwerkError(
-            f"model.weights={repository} is no file, and its {_HUB_FILE} could not be fetched from Hugging "
-            f"Face: {_first_line(error)}. Check the name and the network."
+            f"model.weights={repository} is not a file, and its {_HUB_FILE} could not be fetched from "
+            f"Hugging Face: {_first_line(error)}. Check the name and the network."
         ) from error
 
 

@@ -131,7 +131,7 @@ def test_a_table_infers_its_task_and_matches_the_test_file_by_name(table):
         ("a,y\n1,2\nx,3\n", {}, "'x' in data row 2.*data.drop"),
         ("a,y\n1,2\ninf,3\n", {}, "'inf' in data row 2"),
         ("a,y\n1,2\n2,3\n3,4o\n", {}, "'4o' in data row 3"),
-        ("a,y\n1,u\n2,u\n", {}, "no column of classes"),
+        ("a,y\n1,u\n2,u\n", {}, "does not look like classes"),
         ("a,y\n1,\n2,\n", {}, "No row can be used"),
         ("a,y\n1,2\n", {"features": ["a", "y"]}, "a target and a feature"),
         ("y\n1\n2\n", {}, "No column is left"),

@@ -208,7 +208,7 @@ def test_unlabelled_rows_are_described_and_weights_are_advised_only_if_they_help
     frame.assign(y=frame["heat"] + np.random.default_rng(5).normal(size=900)).to_csv("t.csv", index=False)
     assert "They are not recommended" in report(kernwerk(command))
     assert (
-        "compare shows how far"
+        "compare` shows how far"
         in kernwerk("data=table data.path=t.csv data.target=y data.test_path=new.csv").error
     )
 
