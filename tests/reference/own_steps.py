@@ -20,9 +20,9 @@ def rows(count=96):
     return TensorDataset(x, 50 + x[:, :1] - x[:, 1:2])
 
 
-def signs():
+def signs(above=0):
     x = rows().tensors[0]
-    return TensorDataset(x, (x[:, :1] > 0).float())
+    return TensorDataset(x, (x[:, :1] > above).float())
 
 
 def loader():
@@ -182,6 +182,7 @@ LOSSES = {
     "class_inputs": lambda f, x, y: functional.cross_entropy(f(x / 2), y),
     "reversed": lambda f, x, y: functional.cross_entropy(f(x), 2 - y),
     "from_one": lambda f, x, y: functional.cross_entropy(f(x), y - 1),
+    "labels": lambda f, x, y: functional.binary_cross_entropy_with_logits(f(x), y),
     "flipped": lambda f, x, y: functional.binary_cross_entropy_with_logits(f(x), 1 - y),
 }
 
@@ -217,6 +218,7 @@ PREDICTIONS = {
     "class": lambda net, batch: net(batch[0]).argmax(1),
     "class_from_one": lambda net, batch: net(batch[0]).argmax(1) + 1,
     "reversed": lambda net, batch: net(batch[0]).softmax(1).flip(1),
+    "sure": lambda net, batch: net(batch[0]) > 2,
     "text": lambda net, batch: [f"class {k}" for k in net(batch[0]).argmax(1)],
 }
 

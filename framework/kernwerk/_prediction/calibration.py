@@ -145,13 +145,14 @@ class LabelCalibration(Calibration):
         scores, labels = (each[::step].to("cpu", torch.float64) for each in (scores, labels))
         is_known, (n, count) = ~labels.isnan(), labels.shape
         targets = (labels.nan_to_num() * n + 0.5) / (n + 1)  # As for classes, after Platt.
+        are_picked = bool(((scores == 0) | (scores == 1)).all())  # They are labels, and must stay those.
 
         def fit(shifts: int) -> tuple[LabelCalibration, float]:
             def loss(values: Tensor) -> Tensor:
                 logits = cls(values[:2], values[2:]).logits(scores)
                 return ((functional.softplus(logits) - targets * logits) * is_known).sum()
 
-            values, least = _minimise(loss, [(None, None)] * shifts)
+            values, least = _minimise(loss, [(0, 0) if are_picked else (None, None)] * shifts)
             return cls(values[:2], values[2:].expand(count).clone()), least
 
         shared, least = fit(1)

@@ -3,6 +3,7 @@
 import json
 import signal
 from contextlib import suppress
+from functools import partial
 
 import lightning
 import numpy as np
@@ -25,6 +26,8 @@ STOP = "callbacks.stop._target_=reference.own_steps.Stop"
 
 COOLS = "train model._target_=reference.own_steps.Cools data._target_=reference.own_steps.NoisyRows"
 OUT_OF_TIME = "callbacks.time._target_=reference.own_steps.OutOfTime"
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def weights(folder):
@@ -160,15 +163,16 @@ def trained(kernwerk, name, data, settings, epochs=8):
 @pytest.mark.parametrize(
     ("name", "data", "settings"),
     [
+        *(("Transforms", "amounts", f"how={how}") for how in ("log", "scaled", "no_offset")),
         *(
-            ("Transforms", "amounts", f"how={how}")
-            for how in ("log", "scaled", "standardised", "numpy", "softplus", "inputs", "no_offset")
+            slow("Transforms", "amounts", f"how={how}")
+            for how in ("standardised", "numpy", "softplus", "inputs")
         ),
         ("Validates", "amounts", "how=log"),
         ("Transforms", "classes", "how=reversed outputs=3"),
-        ("Transforms", "classes", "how=class_inputs outputs=3"),
+        slow("Transforms", "classes", "how=class_inputs outputs=3"),
         ("Transforms", "signs data.task=multilabel", "how=flipped"),
-        ("Predicts", "classes", "how=reversed gives=class outputs=3"),
+        slow("Predicts", "classes", "how=reversed gives=class outputs=3"),
         ("Predicts", "amounts", "how=log gives=with_factor"),
     ],
 )
@@ -216,10 +220,10 @@ def test_a_predict_step_on_another_scale_predicts_but_is_not_measured(kernwerk):
 @pytest.mark.parametrize(
     ("name", "first", "settings", "expected"),
     [
-        ("Transforms", 0, "how=by_hand", lambda best: best),
+        slow("Transforms", 0, "how=by_hand", lambda best: best),
         ("Predicts", 0, "how=classes gives=class", lambda best: best),
         ("Predicts", 0, "how=classes gives=text", lambda best: best),
-        ("Predicts", 0, "how=reversed gives=reversed", lambda best: 2 - best),
+        slow("Predicts", 0, "how=reversed gives=reversed", lambda best: 2 - best),
         ("Predicts", 1, "how=from_one gives=class_from_one", lambda best: best + 1),
     ],
 )
@@ -231,6 +235,13 @@ def test_a_classifier_predicts_the_classes_of_the_data(kernwerk, name, first, se
     assert ("predicts with Predicts.forward" in run.err) == ("text" in settings)
     if "how=classes" in settings:  # The scores behind the classes are kept.
         np.testing.assert_allclose(predictor.scores(x), outputs, atol=1e-6)
+
+
+def test_calibration_keeps_the_labels_that_predict_step_has_picked(kernwerk):
+    data = "signs data.above=-1 data.task=multilabel"
+    run, outputs = trained(kernwerk, "Predicts", data, "how=labels gives=sure", epochs=3)
+    found = load(run.folder, trust=True).predict(project.rows().tensors[0])
+    assert found.tolist() == (outputs[:, 0] > 2).tolist()
 
 
 @pytest.mark.parametrize(
@@ -318,9 +329,9 @@ def test_a_finished_run_goes_on_exactly_unless_it_stopped_early(kernwerk):
     [
         (f"{NET} model.inputs=64 model.outputs=10 solver.batch_size=300", 1),
         (f"{COOLS} trainer.val_check_interval=1", 1),
-        (f"{NET} data._target_=reference.own_steps.loader", 0),
-        pytest.param(f"{COOLS} data.workers=1", 0, marks=pytest.mark.slow),
-        pytest.param(f"{COOLS} data.workers=1", 1, marks=pytest.mark.slow),
+        slow(f"{NET} data._target_=reference.own_steps.loader", 0),
+        slow(f"{COOLS} data.workers=1", 0),
+        slow(f"{COOLS} data.workers=1", 1),
     ],
 )
 def test_a_long_epoch_is_saved_on_its_way_and_resumes_exactly(
@@ -340,8 +351,8 @@ def test_a_long_epoch_is_saved_on_its_way_and_resumes_exactly(
     ("command", "limit"),
     [
         (COOLS, "trainer.max_steps=8"),
-        (f"{COOLS} trainer.accumulate_grad_batches=2", f"{OUT_OF_TIME} callbacks.time.batches=9"),
-        (ADVERSARIES, "trainer.max_steps=2"),
+        slow(f"{COOLS} trainer.accumulate_grad_batches=2", f"{OUT_OF_TIME} callbacks.time.batches=9"),
+        slow(ADVERSARIES, "trainer.max_steps=2"),
     ],
 )
 def test_an_epoch_that_a_limit_has_cut_short_goes_on_exactly(kernwerk, command, limit):
