@@ -63,7 +63,7 @@ def calibrate_classifier(
     # A shift can change a label, and test samples must not affect the metrics measured on them.
     # Nor do a few blocks show the classes' shares.
     allow_shift = is_trusted and source != "source" and data.dependence is None
-    allow_shift &= not pipeline.checkpoint.get("predict_step")  # The module has picked the class itself.
+    allow_shift &= not pipeline.checkpoint["config"]["model"].get("own_steps")  # They have picked the class.
 
     def calibrate() -> dict[str, Any]:
         if data.shape.multilabel:
