@@ -193,7 +193,10 @@ def _group_table(splits: Mapping[str, Measured], shape: Shape) -> list[Block]:
     main, rows, gaps = "accuracy" if shape.has_probabilities else "mse", list[_Cells](), []
     for name in (name for name in (*TEST_SPLITS, "validation") if name in splits):
         for attribute, groups, gap in _groups_with(main, splits[name]):
-            rows += [[name, attribute, k, each.rows, *_with_error(each, main)] for k, each in groups.items()]
+            for label, each in groups.items():
+                error = each.errors.get(main, math.inf)  # Validation rows have none, and get two digits.
+                value = _round_metric(each.values[main], error)
+                rows.append([name, attribute, label, each.rows, value, _round(error, error)])
             gaps.append(len(rows))
             rows.append([name, attribute, "gap", None, _round_gap(gap, groups, main), None])
     columns = ["split", "attribute", "group", "rows", main, "±"]
@@ -222,7 +225,8 @@ def _round_metric(value: float | None, error: float | None) -> float | None:
 
 
 def _round_gap(gap: float | None, groups: Mapping[str, Measured], key: str) -> float | None:
-    return _round(gap, max((each.errors.get(key, 0) for each in groups.values()), default=None))
+    error = max((each.errors.get(key, 0) for each in groups.values()), default=0)
+    return _round(gap, error) if error else _round_metric(gap, math.inf)
 
 
 def _with_error(split: Measured, key: str) -> _Cells:

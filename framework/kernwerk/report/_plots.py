@@ -107,7 +107,7 @@ def _draw_lines(axes: Axes, block: Lines) -> None:
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter(_PlainLogFormatter(minor_thresholds=(1, 0.4)))
-    elif all(isinstance(value, int) for x, _ in block.curves.values() for value in x):  # Epochs or steps.
+    elif all(value % 1 == 0 for x, _ in block.curves.values() for value in x):  # Epochs or steps.
         axes.locator_params("x", integer=True)
     if block.diagonal:
         ends = min(min([*x, *y], default=0) for x, y in block.curves.values()), 1

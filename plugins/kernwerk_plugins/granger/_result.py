@@ -23,7 +23,7 @@ _EDGES_SHOWN, _EDGES_IN_REPORT, _MAX_BARS, _MAX_OUTPUT_KERNELS, _MAX_SHAPES = 10
 # The columns that are shares or in units of the noise, and the q-values.
 _FORMS = {
     **dict.fromkeys(["gain", "stability"], "z.1%"),
-    **dict.fromkeys(["score", "error", "own_past_error", "linear_error"], "z.2f"),
+    "score": "z.2f",
     **dict.fromkeys(["q_value", "linear q"], ".2g"),
 }
 _COLUMNS = (
