@@ -275,14 +275,6 @@ class GroupHSICLoss(BaseHSICLoss):
         stays = stored.get("attribute", "categorical") == "categorical" and given["attribute"] == "auto"
         return given | {"attribute": "categorical"} if stays else given
 
-    @property
-    def needs_classes(self) -> bool:  # type: ignore[override]
-        return self.base.needs_classes
-
-    @property
-    def needs_labels(self) -> bool:  # type: ignore[override]
-        return self.base.needs_labels
-
     def forward(
         self,
         prediction: Tensor,
