@@ -35,7 +35,7 @@ _MAX_LAZY_COLUMNS = 4096
 class _Residuals:
     """The rows on which a regression is calibrated."""
 
-    #: "blocks", "solver", or the name of a split. The checkpoint stores it.
+    #: "blocks", "folds", "solver", or the name of a split. The checkpoint stores it.
     source: str
     #: Both (n, outputs), in the targets' units.
     targets: Tensor
@@ -54,7 +54,7 @@ def calibrate_classifier(
     size = sum(tensor.numel() for tensor in pipeline.model.state_dict().values())
     cannot_overfit = size * _SAMPLES_PER_PARAMETER <= len(data.splits["train"]) and data.dependence is None
     if held_out is not None:
-        source, labels, scores = "blocks", held_out.rows.targets, held_out.scores
+        source, labels, scores = _source_of(held_out), held_out.rows.targets, held_out.scores
     else:
         names = ["train"] if cannot_overfit else ["validation", "source", "train"]
         source = next(name for name in names if name in data.splits)
@@ -96,7 +96,7 @@ def calibrate_regression(
     enough = 1 if data.dependence and not solver.has_own_folds else _ENOUGH_VALIDATION_ROWS
     found = solver_residuals(solver, train, ranks) if held_out is None and validation_rows < enough else None
     if held_out is not None:
-        rows = _rows_of_blocks(held_out, data, train)
+        rows = _rows_of_folds(held_out, data, train)
     elif found is not None and fewest_known(found[1]) > validation_rows:
         rows = _rows_of_solver(found[0], found[1] - pipeline.offset, data, solver, train)
     else:
@@ -122,13 +122,17 @@ def _fit_intervals(rows: _Residuals, data: PreparedData) -> dict[str, Any]:
     return {"intervals": intervals_entry(intervals, rows.source)}
 
 
-def _rows_of_blocks(held_out: HeldOutScores, data: PreparedData, train: Split) -> _Residuals:
+def _source_of(held_out: HeldOutScores) -> str:
+    return "folds" if held_out.rows.blocks is None else "blocks"
+
+
+def _rows_of_folds(held_out: HeldOutScores, data: PreparedData, train: Split) -> _Residuals:
     rows, scores = held_out
     targets = rows.targets.double()
     inputs = data.inputs.apply(rows.inputs, data.dtype) if _uses_distances(data) else None
     # A solver's folds may hold out only some of the training rows. Further fits add the validation rows.
     training = (train.inputs, train.blocks) if len(rows) < len(train) else (inputs, rows.blocks)
-    return _Residuals("blocks", targets, targets - scores, inputs, rows.blocks, *training)
+    return _Residuals(_source_of(held_out), targets, targets - scores, inputs, rows.blocks, *training)
 
 
 def _rows_of_solver(

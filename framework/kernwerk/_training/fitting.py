@@ -57,7 +57,7 @@ if TYPE_CHECKING:
     from kernwerk._training.loop import TrainingResult
     from kernwerk._training.module import SolverModule
 
-# Trainer keys by which a run is watched. The further fits of dependent rows leave them out.
+# Trainer keys by which a run is watched. Further fits leave them out.
 _OBSERVERS = (
     "callbacks",
     "logger",
@@ -232,7 +232,7 @@ class _Fit:
     options: TrainerOptions
     run: Run
     extras: Extras
-    #: There is one only if rows depend on each other.
+    #: There is one only where further fits may be needed.
     refitter: Refitter | None
 
 
@@ -303,7 +303,7 @@ def _complete(begun: _Fit, trained: TrainingResult) -> Fitted:
     # 2. Calibrate the probabilities or the intervals.
     steps, held_out = int(trained.solver_metrics["steps"]), None
     if refitter and not solver.has_own_folds:
-        held_out = refitter.across_blocks(make_predictor(), solver, steps, extras)
+        held_out = refitter.across_folds(make_predictor(), solver, steps, extras)
     if data.shape.classification:
         content["output_sample"] = synthesise_outputs(outputs.cpu())
     if data.shape.has_probabilities:
@@ -313,6 +313,8 @@ def _complete(begun: _Fit, trained: TrainingResult) -> Fitted:
         content |= calibrate_regression(pipeline, data, solver, trained.in_memory, held_out, run.ranks)
 
     # 3. Rows that depend on each other also get a test on the latest, and a second model for known subjects.
+    if data.dependence is None:
+        refitter = held_out = None
     is_reusable = not isinstance(samples, Split) and outputs.isfinite().all()
     fitted = Fitted(
         make_predictor(), content, held_out, {}, outputs.cpu() if is_reusable else None, trained.settled
@@ -463,15 +465,18 @@ def _on_cpu(predictor: Predictor) -> Predictor:
 
 
 def _copy_for_refits(data: PreparedData, components: Components) -> Components | None:
-    """Dependent rows in memory get further fits, which need the components as they are before training."""
-    if data.dependence is None or not all(isinstance(split, Split) for split in data.splits.values()):
+    """Further fits need the components as they are before training, and rows in memory."""
+    has_residuals = type(components.solver).held_out_residuals is not Solver.held_out_residuals
+    has_others = "source" in data.splits if data.shape.has_probabilities else has_residuals
+    is_needed = data.dependence is not None or not (has_others or "validation" in data.splits)
+    if not (is_needed and all(isinstance(split, Split) for split in data.splits.values())):
         return None
     try:
         return deepcopy(components)
     except (RuntimeError, TypeError):
         warn(
-            "The model or the loss cannot be copied, so there is no second fit for known rows, and the "
-            "intervals rest on the validation rows alone. Give the model by its name or by a _target_."
+            "The model or the loss cannot be copied, so there are no further fits for the intervals "
+            "or for known rows. Give the model by its name or by a _target_."
         )
         return None
 

@@ -1,4 +1,4 @@
-"""The further fits that dependent rows need: without some blocks, and for further rows of known ones."""
+"""Further fits: by folds, where a run has no good held-out rows, and for further rows of known blocks."""
 
 import logging
 from collections.abc import Callable
@@ -35,7 +35,7 @@ _log = logging.getLogger("kernwerk")
 
 
 class HeldOutScores(NamedTuple):
-    """Rows in their own units, and their (n, outputs) scores from fits without their blocks."""
+    """Rows in their own units, and their (n, outputs) scores from fits without them or their blocks."""
 
     rows: Split
     scores: Tensor
@@ -76,7 +76,7 @@ class Extras(IntEnum):
 
 @dataclass(frozen=True)
 class Refitter:
-    """For data in memory that has blocks."""
+    """For data in memory that has blocks, or of which the training holds out nothing."""
 
     data: PreparedData
     #: Fits fresh copies of the run's components to the data.
@@ -89,7 +89,7 @@ class Refitter:
         assert self.data.dependence is not None
         return self.data.dependence
 
-    def across_blocks(
+    def across_folds(
         self, predictor: Predictor, solver: Solver, steps: int, extras: Extras
     ) -> HeldOutScores | None:
         """From the solver's own folds, or else from further fits. None leaves it to the validation rows."""
@@ -100,25 +100,26 @@ class Refitter:
                 outputs = self.data.standardise_targets(rows.targets).double() - found[1]
                 return HeldOutScores(rows, pipeline_of(predictor).outputs_to_scores(outputs))
         validation = self.data.splits.get("validation")
+        is_long = steps > (_MAX_STEPS if extras == Extras.ALL else 1)
+        if is_long and (validation is not None or self.data.dependence is None):
+            return None
         if validation is not None:
             if validation.blocks is None:  # They are the user's own.
                 return None
-            is_enough = len(validation.blocks.unique()) >= _ENOUGH_BLOCKS and len(validation) >= _ENOUGH_ROWS
-            if is_enough or steps > (_MAX_STEPS if extras == Extras.ALL else 1):
+            if len(validation.blocks.unique()) >= _ENOUGH_BLOCKS and len(validation) >= _ENOUGH_ROWS:
                 return None
-        rows = self._join_splits("train", "validation")
-        assert rows.blocks is not None
+        rows = cast(Split, self.data.splits["train"])
+        if rows.blocks is not None:
+            rows = self._join_splits("train", "validation")
         folds = rows.folds(_QUICK_FOLDS if steps == 1 else _FOLDS)
         scores = torch.empty(len(rows), self.data.shape.n_outputs, dtype=torch.float64)
         if steps > 1:
-            _log.info(
-                "Fitting %d more times, each without some blocks, to measure the error.", folds.max() + 1
-            )
+            _log.info("Fitting %d more times, each without some rows, to measure the error.", folds.max() + 1)
         for is_held in (folds == fold for fold in folds.unique()):
-            blocks = replace(self.dependence, blocks=rows.blocks[~is_held])
+            blocks = "rows" if rows.blocks is None else replace(self.dependence, blocks=rows.blocks[~is_held])
             try:
                 predictor = self.fit(self._data(rows[~is_held], None, blocks), Extras.NONE).predictor
-            except KernwerkError:  # The other blocks are too few, or lack an output.
+            except KernwerkError:  # The other rows are too few, or lack an output.
                 return None
             scores[is_held] = pipeline_of(predictor).scores(rows.inputs[is_held])
         return HeldOutScores(rows, scores)

@@ -34,6 +34,7 @@ _CALIBRATED_ON = {
     "validation": "the validation rows",
     "solver": "the solver's held-out residuals",
     "blocks": "held-out blocks of the training rows",
+    "folds": "held-out folds of the training rows",
     "train": "the training rows",
 }
 _KEPT_WARM_START = (

@@ -13,7 +13,7 @@ import torch
 from sklearn.metrics import r2_score, root_mean_squared_error
 from torch.utils.data import TensorDataset
 
-from kernwerk import Data, KernwerkError, KernwerkWarning, LazySplit, Shape, Split, fit, load
+from kernwerk import Data, KernwerkError, KernwerkWarning, LazySplit, Shape, Solver, Split, Step, fit, load
 from kernwerk.report import Rounded
 from kernwerk_plugins.datasets import Table
 from kernwerk_plugins.solvers import LeastSquares
@@ -100,6 +100,23 @@ def test_training_residuals_warn_and_wrong_ones_are_refused():
             fit(data, "linear", "mse", Given(wrong))
     with pytest.raises(KernwerkError, match="no calibration for intervals"):
         fit(data, "linear", "mse", Given(wrong), intervals=False).predict_interval([[0, 0, 0]])
+
+
+def test_a_solver_that_holds_out_nothing_is_fitted_again_by_folds():
+    class Interpolating(Solver):
+        def epochs(self, steps_per_epoch):
+            return 1
+
+        def step(self, batch):
+            weights = torch.linalg.pinv(batch.inputs) @ batch.targets
+            self.problem.model.module.weight.data = weights.T
+            return Step(torch.zeros(()), done=True)
+
+    x = torch.randn(2300, 250)
+    split = Split(x, x[:, :1] + torch.randn(2300, 1))
+    data = Data(Shape((250,), ("y",)), split[:300], cv="rows")
+    predictor = fit(data, torch.nn.Linear(250, 1, bias=False), "mse", Interpolating())
+    assert coverage(predictor, split[300:]) > 0.88  # The training residuals would cover a quarter.
 
 
 @pytest.mark.filterwarnings("ignore:The intervals were calibrated on the training rows")

@@ -94,11 +94,18 @@ def test_probabilities_are_near_the_true_ones(loss, intercepts):
         assert np.abs(softmax(model.scores(new), axis=1) - truth).mean() > 0.1
 
 
-def test_probabilities_from_the_training_rows_come_with_a_warning():
-    x, y, _ = classes(60, [0, 0], 0)
-    model = fit(Data(Shape((3,), (0, 1), True), Split(x, y)), "trees", "cross_entropy", "boosting")
+def test_without_held_out_rows_probabilities_come_from_folds_or_with_a_warning():
+    x, new = torch.randn(2, 200, 3)
+    data = Data(Shape((3,), (0, 1), True), Split(x, torch.arange(200) % 2), cv="rows")  # Labels of chance.
+    settings = (
+        "mlp",
+        "cross_entropy",
+        {"_name_": "gradient", "validation_fraction": 0, "lr": 0.01, "batch_size": 200},
+    )
+    folds, training = (fit(data, *settings, trainer={"max_steps": 200}, intervals=i) for i in (True, False))
     with pytest.warns(KernwerkWarning, match="calibrated on the training rows"):
-        model.probabilities(x)
+        assert np.abs(training.probabilities(new) - 0.5).mean() > 0.15
+    assert np.abs(folds.probabilities(new) - 0.5).mean() < 0.05
 
 
 @pytest.mark.slow
