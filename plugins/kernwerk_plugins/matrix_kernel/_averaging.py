@@ -23,9 +23,9 @@ from kernwerk_plugins.linalg import (
     pivoted_cholesky,
     tile_side,
 )
-from kernwerk_plugins.matrix_kernel._dictionary import landmark_centroids
-from kernwerk_plugins.matrix_kernel._expansion import Candidate, CodedKernel, CodedRows
-from kernwerk_plugins.matrix_kernel._metric import learn_scales
+from kernwerk_plugins.matrix_kernel._candidates import Candidate, CodedKernel, CodedRows, from_log
+from kernwerk_plugins.matrix_kernel._dictionary import landmark_centroids, twin
+from kernwerk_plugins.matrix_kernel._metric import average_metrics, learn_metrics, prepare_metrics
 from kernwerk_plugins.matrix_kernel._problem import (
     USE_LOW_RANK,
     FitSettings,
@@ -35,7 +35,7 @@ from kernwerk_plugins.matrix_kernel._problem import (
     thin,
 )
 from kernwerk_plugins.matrix_kernel._selection import Validation
-from kernwerk_plugins.matrix_kernel._targets import column_medians
+from kernwerk_plugins.matrix_kernel._targets import LogTargets
 
 #: The fits of an average, in the order of its shares.
 CANDIDATE_NAMES = ("block descent", "linear", "Laplacian, learned metric", "Matérn, learned metric")
@@ -46,12 +46,13 @@ _MIN_ROWS = 12
 _MAX_EXACT_ROWS = 2000
 # The default number of features, and the fewest that are worth a fit where memory is short.
 _DEFAULT_RANK, _LEAST_RANK = 1024, 32
-# On more rows, a candidate is first fitted with so many features, and with half as many.
-_MIN_PROBED_ROWS, _PROBED_RANK = 1200, 256
-# If the error then falls by less than the first, those suffice; by less than the second, twice as many.
-_SMALL_GAINS = (0.005, 0.02)
-# They also suffice for a candidate whose log errors, after one more such fall, would all trail by this.
-_BEHIND = 0.1
+# On more rows, a candidate is first fitted with so many features, which are then doubled.
+_MIN_PROBED_ROWS, _PROBED_RANK = 1200, 128
+# For each number of features: it suffices if the last doubling cut the error by less than the first share, or
+# if after one more such fall, all log errors would still trail the best candidate's by the second.
+_ENOUGH = {256: (0.005, 0.05), 512: (0.04, 0.0)}
+# After so large a fall, the best candidate gets all its features at once.
+_LARGE_GAIN = 0.12
 # Of the largest eigenvalue: thirty times float32's rounding, whose effect is then a few percent of the noise.
 _FLOAT32_RIDGE = 3.6e-6
 # Square arrays at once: Gram matrices under four metrics, two sets of eigenvectors, and LAPACK's own.
@@ -70,7 +71,8 @@ _MAX_FOLD_ROWS = 50_000
 _PIVOT_TOLERANCE = 1e-7
 # Bounds the features that are held at a time.
 _CHUNK_ROWS = 2048
-_MEDIAN_ROWS = 10_000
+# A metric's blocks hold about so many rows in all.
+_MAX_METRIC_ROWS = 10_000
 
 # Over √rows, and as a share of the best error: a penalty that evens out shares which the rows cannot tell
 # apart.
@@ -80,8 +82,8 @@ _ROWS_PER_AXIS = 4
 # Of an output's variance. A lower noise level would let one output alone decide for all.
 _MIN_NOISE = 0.03
 
-#: A metric, the rows to fit (None to leave one out), and places among the held-out rows.
-_Trial = tuple[Tensor, Tensor | None, Tensor]
+#: A candidate with some metric, the rows to fit (None to leave one out), and places among the held-out rows.
+_Trial = tuple[Candidate, Tensor | None, Tensor]
 
 
 def should_average(settings: FitSettings, data: TrainingData, y: Tensor) -> bool:
@@ -102,13 +104,16 @@ def fit_average(
     rank = _candidate_rank(settings, len(y), data.rank, allowed)
     chooses_rank = data.rank is None and settings.route != "exact" and len(y) > _MIN_PROBED_ROWS
     weights = RowWeights.from_given(data.weights, y)
+    is_numeric = data.labels is None and settings.output_coordinates is None
+    logs = LogTargets.of(y, weights) if is_numeric else None
     problem = CandidateProblem(
-        data.x, y, weights, validation, rank, data.seed, chooses_rank, CodedRows.of(data.x)
+        data.x, y, logs, weights, validation, rank, data.seed, chooses_rank, CodedRows.of(data.x)
     )
-    _fit_warps(data.candidates, thin(data.x, _MEDIAN_ROWS).double())
-    trials = {candidate: _fit_metric(candidate, problem) for candidate in data.candidates}
+    trials = _fit_metrics(data.candidates, problem)
     needs = _choose_ranks(trials, problem)
     residuals = torch.stack([_fit_candidate(each, own, *needs[each]) for each, own in trials.items()])
+    if not problem.crosses_metrics:  # In simulations, metrics flattered the rows that they saw by about this.
+        residuals[1:] *= 1 + min(data.x.shape[1] / len(y), 1 / _ROWS_PER_COLUMN)
     return Average(data.candidates, problem, residuals)
 
 
@@ -148,15 +153,15 @@ class Average:
         shares = choose_shares(residuals * roots, classifies)
         if classifies:  # A lower squared error on one-hot targets need not mean fewer wrong classes.
             averaged = (residuals * shares[:, None]).sum(0)
-            if not is_clear_gain(self._mistakes(descent) - self._mistakes(averaged)):
+            if is_clear_gain(self._mistakes(averaged) - self._mistakes(descent)):
                 shares[0], shares[1:] = 1, 0
         for candidate, own in zip(self.candidates, shares[1:], strict=True):
-            parts = candidate.coefficients * own, candidate.intercept * own
+            candidate.scale_outputs(own)
             if not own.any():
-                candidate.landmarks, parts = own.new_empty(0), (own.new_empty(0), own.new_empty(0))
+                candidate.landmarks, candidate.coefficients = own.new_empty(0), own.new_empty(0)
             elif to_outputs is not None:
-                parts = parts[0] @ to_outputs, parts[1] @ to_outputs
-            candidate.coefficients, candidate.intercept = parts
+                candidate.coefficients = candidate.coefficients @ to_outputs
+                candidate.intercept = candidate.intercept @ to_outputs
         return shares, (residuals * shares[:, None]).where(shares[:, None] > 0, 0).sum(0)
 
     def _mistakes(self, residuals: Tensor) -> Tensor:
@@ -170,6 +175,8 @@ class CandidateProblem:
     x: Tensor
     #: It may hold NaN.
     y: Tensor
+    #: If some outputs have a long upper tail.
+    logs: LogTargets | None
     weights: RowWeights
     validation: Validation
     #: The number of Nyström features, or None for whole Gram matrices.
@@ -183,6 +190,18 @@ class CandidateProblem:
     @cached_property
     def patterns(self) -> list[tuple[Tensor, Tensor]]:
         return observed_patterns(self.y)
+
+    @cached_property
+    def targets(self) -> Tensor:
+        """y, and beside it the same with any logarithms."""
+        return self.y if self.logs is None else torch.cat([self.y, self.logs.y], 1)
+
+    @property
+    def crosses_metrics(self) -> bool:
+        """Whether each fold gets metrics that have not seen it."""
+        rows, columns = self.x.shape
+        flatters = self.validation.has_blocks or rows < _ROWS_PER_COLUMN * columns
+        return flatters and rows < _MAX_CROSS_FITTED_ROWS
 
     @property
     def ridges(self) -> Tensor:
@@ -206,15 +225,9 @@ class _CandidateFit(NamedTuple):
     landmarks: Tensor
     coefficients: Tensor
     intercept: Tensor
+    #: (outputs,), 0 where the targets are fitted as they are.
+    gains: Tensor
     residuals: Tensor
-
-
-def _fit_metric(candidate: Candidate, problem: CandidateProblem) -> list[_Trial]:
-    """Give the candidate its scales."""
-    trials = _learn_metrics(candidate, problem)
-    metrics = torch.stack([scales for scales, _, _ in trials])
-    candidate.scales = metrics[0] if (metrics == metrics[0]).all() else metrics.log().mean(0).exp()
-    return trials
 
 
 def _fit_candidate(
@@ -227,83 +240,81 @@ def _fit_candidate(
         fits.append(_fit_ridges(candidate, problem, trials, has_trend=True))
     roots = problem.weights.roots[problem.validation.rows]
     best = min(fits, key=lambda fit: (fit.residuals * roots).square().nansum().item())
-    candidate.landmarks, candidate.coefficients, candidate.intercept, residuals = best
+    candidate.landmarks, candidate.coefficients, candidate.intercept, gains, residuals = best
+    if problem.logs is not None and gains.any():
+        candidate.gains, candidate.floors = gains, problem.logs.floors
     if candidate.on_centroids and candidate.kind == "linear":  # An output's slopes stand for its landmarks.
         candidate.landmarks = best.coefficients.T @ best.landmarks
         candidate.coefficients = torch.eye(len(best.intercept)).to(best.intercept)
     return residuals
 
 
-def _fit_warps(candidates: Sequence[Candidate], x: Tensor) -> None:
-    """Centre each column on its median. Its spread is the mean distance from that, which ties allow."""
-    centres = column_medians(x)
-    spreads = (x - centres).abs().mean(0)
-    for candidate in candidates:
-        candidate.centres, candidate.spreads = centres.clone(), torch.where(spreads > 0, spreads, 1)
-
-
-def _learn_metrics(candidate: Candidate, problem: CandidateProblem) -> list[_Trial]:
-    """Learn one metric; or one for each fold, where a metric would flatter the rows that it has seen."""
+def _fit_metrics(candidates: Sequence[Candidate], problem: CandidateProblem) -> dict[Candidate, list[_Trial]]:
+    """Learn one metric each; or the mean of one for each fold, where it would flatter the rows it saw."""
     x, validation = problem.x, problem.validation
     every, places = (torch.arange(len(rows), device=x.device) for rows in (x, validation.rows))
+    prepare_metrics(candidates, x)
 
-    def metric(rows: Tensor) -> Tensor:
-        if candidate.kind == "linear":
-            return x.new_ones(x.shape[1], dtype=torch.float64)
+    def learn(own: Sequence[Candidate], rows: Tensor) -> Sequence[Candidate]:
         rows = rows[validation.originals[rows] == rows]  # Duplicates would pass for targets without noise.
-        rows = thin(rows, _MAX_FOLD_ROWS) if len(rows) > 2 else every
-        return learn_scales(
-            candidate.kind, candidate.warp(x[rows]), problem.y[rows], problem.weights[rows], problem.seed
-        )
+        rows = thin(rows, _MAX_METRIC_ROWS) if len(rows) > 2 else every
+        y, logs = problem.y[rows], (problem.logs or problem).y[rows]
+        learn_metrics(own, x[rows], y, logs, problem.weights[rows], problem.seed)
+        return own
 
-    flatters = validation.has_blocks or len(x) < _ROWS_PER_COLUMN * x.shape[1]
-    is_crossed = candidate.kind != "linear" and flatters and len(x) < _MAX_CROSS_FITTED_ROWS
-    shared = None if is_crossed else metric(every)
+    splits: list[tuple[Tensor | None, Tensor]] = [(None, places)]
     if validation.is_given:
         parts = places.split([len(test) for _, test in validation.pairs])
-        return [
-            (metric(train) if shared is None else shared, train, own)
-            for (train, _), own in zip(validation.pairs, parts, strict=True)
-        ]
-    if shared is not None:
-        return [(shared, None, places)]
-    order = permutation(len(x), problem.seed).to(x.device)
-    fold = order[validation.originals] % _CROSS_FOLDS
-    return [(metric(every[fold != k]), None, places[fold[validation.rows] == k]) for k in range(_CROSS_FOLDS)]
+        splits = [(train, own) for (train, _), own in zip(validation.pairs, parts, strict=True)]
+    trials = {each: [(each, *split) for split in splits] for each in candidates}
+    if not problem.crosses_metrics:
+        learn(candidates, every)
+        return trials
+    if validation.is_given:
+        seen = [train for train, _ in validation.pairs]
+    else:
+        fold = permutation(len(x), problem.seed).to(x.device)[validation.originals] % _CROSS_FOLDS
+        seen = [every[fold != k] for k in range(_CROSS_FOLDS)]
+        splits = [(None, places[fold[validation.rows] == k]) for k in range(_CROSS_FOLDS)]
+    twins = [learn([twin(each) for each in candidates], rows) for rows in seen]
+    for candidate, *learned in zip(candidates, *twins, strict=True):
+        if candidate.kind != "linear":
+            average_metrics(candidate, learned)
+            trials[candidate] = [(each, *split) for each, split in zip(learned, splits, strict=True)]
+    return trials
 
 
 def _choose_ranks(
     trials: dict[Candidate, list[_Trial]], problem: CandidateProblem
 ) -> dict[Candidate, tuple[CandidateProblem, _CandidateFit | None]]:
-    """Give each as many features as the gain from the last doubling of a few promises to be worth.
+    """Double each one's features while that promises the average a gain.
 
-    A candidate that needs no more than those few comes with its fit.
+    A candidate that needs fewer than all comes with its fit.
     """
     needs: dict[Candidate, tuple[CandidateProblem, _CandidateFit | None]] = dict.fromkeys(
         trials, (problem, None)
     )
-    if not problem.chooses_rank or (problem.rank or math.inf) < 4 * _PROBED_RANK:
+    if not problem.chooses_rank or (problem.rank or math.inf) < _DEFAULT_RANK:
         return needs
-    half, probe, double = (replace(problem, rank=int(factor * _PROBED_RANK)) for factor in (0.5, 1, 2))
-    weights = problem.weights[problem.validation.rows]
+    weights, growing = problem.weights[problem.validation.rows], [c for c in trials if c.kind != "linear"]
 
-    def log_errors(fit: _CandidateFit) -> Tensor:
+    def log_errors(candidate: Candidate, rank: int) -> Tensor:
+        probe = replace(problem, rank=rank)
+        needs[candidate] = probe, (fit := _fit_ridges(candidate, probe, trials[candidate], False))
         return weights.mean(fit.residuals.square()).log()
 
-    fits = {
-        each: _fit_ridges(each, probe, own, False) for each, own in trials.items() if each.kind != "linear"
-    }
-    errors = torch.stack([log_errors(fit) for fit in fits.values()])
-    before = torch.stack([log_errors(_fit_ridges(each, half, trials[each], False)) for each in fits])
-    gains = (before - errors).nan_to_num()
-    trails = (errors - gains > errors.amin(0) + _BEHIND).all(1)
-    for candidate, gain, is_behind in zip(
-        fits, gains.mean(1).maximum(gains.amax(1) / 4), trails, strict=True
-    ):
-        if gain < _SMALL_GAINS[0] or is_behind:
-            needs[candidate] = probe, fits[candidate]
-        elif gain < _SMALL_GAINS[1]:
-            needs[candidate] = double, None
+    errors = {candidate: log_errors(candidate, _PROBED_RANK) for candidate in growing}
+    for rank, (small, behind) in _ENOUGH.items():
+        before, errors = errors, errors | {candidate: log_errors(candidate, rank) for candidate in growing}
+        best = torch.stack(list(errors.values())).amin(0)
+        for candidate in growing.copy():
+            own, gains = errors[candidate], (before[candidate] - errors[candidate]).nan_to_num()
+            gain = gains.mean().maximum(gains.max() / 4)
+            suffices = gain < small or (own - gains > best + behind).all()
+            if not suffices:
+                needs[candidate] = problem, None
+            if suffices or (gains[own <= best] > _LARGE_GAIN).any():
+                growing.remove(candidate)
     return needs
 
 
@@ -311,11 +322,10 @@ def _fit_ridges(
     candidate: Candidate, problem: CandidateProblem, trials: list[_Trial], has_trend: bool
 ) -> _CandidateFit:
     """In float32 where that is quicker, and again in float64 if a chosen ridge is too small for it."""
-    final = _Basis(candidate, candidate.scales, problem, has_trend)
-    bases = [
-        final if torch.equal(scales, candidate.scales) else _Basis(candidate, scales, problem, has_trend)
-        for scales, _, _ in trials
-    ]
+    if candidate.kind == "linear":
+        problem = replace(problem, logs=None)
+    final = _Basis(candidate, problem, has_trend)
+    bases = [final if each is candidate else _Basis(each, problem, has_trend) for each, _, _ in trials]
     fit = _fit_on_bases(problem, trials, final, bases, torch.float32) if final.suits_float32 else None
     return fit or cast(_CandidateFit, _fit_on_bases(problem, trials, final, bases, torch.float64))
 
@@ -324,12 +334,12 @@ def _fit_on_bases(
     problem: CandidateProblem, trials: list[_Trial], final: _Basis, bases: list[_Basis], dtype: torch.dtype
 ) -> _CandidateFit | None:
     """For each set of outputs with the same gaps: hold out rows, choose the ridges, and solve."""
-    y, ridges = problem.y, problem.ridges
-    held = problem.validation.rows
-    found = y.new_full((len(held), y.shape[1]), torch.nan)
+    y, ridges, held = problem.targets, problem.ridges, problem.validation.rows
+    found, count = y.new_full((len(held), y.shape[1]), torch.nan), problem.y.shape[1]
     coefficients, intercept = y.new_zeros(final.width, y.shape[1]), y.new_zeros(y.shape[1])
-    for outputs, is_known in problem.patterns:
+    for given, is_known in problem.patterns:
         known = is_known.nonzero()[:, 0]
+        outputs = given if problem.logs is None else torch.cat([given, given + count])
         fit = final.spectrum(known, outputs, dtype)
         residuals = y.new_full((len(held), len(ridges), len(outputs)), torch.nan)
         for basis, (_, train, places) in zip(bases, trials, strict=True):
@@ -346,32 +356,52 @@ def _fit_on_bases(
         if not len(places):
             intercept[outputs] = fit.mean
             continue
-        roots, centred = problem.weights.roots, y[known][:, outputs] - fit.mean
-        choice = choose_ridges(residuals[places].mul_(roots[held[places], None]), centred * roots[known])
-        if (
-            dtype == torch.float32
-            and fit.values[0] + ridges[choice.places].min() < _FLOAT32_RIDGE * fit.values[-1]
-        ):
-            return None
-        found[places[:, None], outputs] = choice.residuals / roots[held[places]]
-        rotated = replace(fit, loadings=_rotate(fit.loadings, choice.to_axes))
-        solved = _rotate(rotated.solve(ridges[choice.places])[0], choice.from_axes)
-        coefficients[:, outputs] = final.on_landmarks(solved, known)
-        intercept[outputs] = fit.mean - fit.centre @ solved
-    return _CandidateFit(final.landmarks, coefficients, intercept, found)
+        roots = problem.weights.roots
+        for start in range(0, len(outputs), len(given)):  # The targets, and then any logarithms.
+            part = slice(start, start + len(given))
+            centred = (y[known][:, outputs[part]] - fit.mean[part]) * roots[known]
+            choice = choose_ridges(residuals[places, :, part].mul_(roots[held[places], None]), centred)
+            least = fit.values[0] + ridges[choice.places].min()
+            if dtype == torch.float32 and least < _FLOAT32_RIDGE * fit.values[-1]:
+                return None
+            found[places[:, None], outputs[part]] = choice.residuals / roots[held[places]]
+            rotated = replace(
+                fit, loadings=_rotate(fit.loadings[:, part], choice.to_axes), mean=fit.mean[part]
+            )
+            solved = _rotate(rotated.solve(ridges[choice.places])[0], choice.from_axes)
+            coefficients[:, outputs[part]] = final.on_landmarks(solved, known)
+            intercept[outputs[part]] = rotated.mean - fit.centre @ solved
+    gains, kept, found = _choose_logs(problem, found)
+    return _CandidateFit(final.landmarks, coefficients[:, kept], intercept[kept], gains, found)
+
+
+def _choose_logs(problem: CandidateProblem, residuals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each output: its gain, its column of `problem.targets`, and its residuals in the units of y.
+
+    The exponential of a mean logarithm is below the mean, so the gain makes the held-out means agree.
+    """
+    rows, logs, count = problem.validation.rows, problem.logs, problem.y.shape[1]
+    kept = torch.arange(count, device=rows.device)
+    if logs is None:
+        return torch.zeros_like(residuals[0]), kept, residuals
+    weights, (plain, logged) = problem.weights[rows], residuals.split(count, 1)
+    fitted = from_log(logs.y[rows] - logged)
+    above = (problem.y[rows] - logs.floors).where(~fitted.isnan(), torch.nan)
+    gains = weights.mean(above) / weights.mean(fitted)
+    logged = above - gains * fitted
+    is_better = logs.is_skewed & (weights.mean(logged.square()) < weights.mean(plain.square()))
+    return gains.where(is_better, 0), kept + count * is_better, logged.where(is_better, plain)
 
 
 class _Basis:
     """A candidate's kernel under one metric: at all training rows, or as features."""
 
-    def __init__(
-        self, candidate: Candidate, scales: Tensor, problem: CandidateProblem, has_trend: bool
-    ) -> None:
-        self._candidate, self._scales, self._problem = candidate, scales, problem
+    def __init__(self, candidate: Candidate, problem: CandidateProblem, has_trend: bool) -> None:
+        self._candidate, self._problem, scales = candidate, problem, candidate.scales
         x, is_linear = problem.x, candidate.kind == "linear"
         on_centroids = candidate.on_centroids and not is_linear
         coded = None if is_linear or on_centroids else problem.coded
-        self._coded = None if coded is None else CodedKernel(candidate, scales, coded)
+        self._coded = None if coded is None else CodedKernel(candidate, coded)
         #: The Gram matrix; or all rows' features; or neither, if features are made a chunk at a time.
         self._gram: Tensor | None = None
         self._features: Tensor | None = None
@@ -381,12 +411,12 @@ class _Basis:
         if is_linear and x.shape[1] < len(x):
             self.landmarks, self._features = torch.eye(x.shape[1]).to(scales), x.double()
         elif problem.rank is None and not on_centroids:
-            self.landmarks, every = self._view(x), torch.arange(len(x), device=x.device)
+            self.landmarks, every = self._candidate.view(x), torch.arange(len(x), device=x.device)
             self._gram = (
                 self._coded(every, every) if self._coded else candidate.kernel(self.landmarks, self.landmarks)
             )
         elif on_centroids or is_linear:
-            sample = self._view(NystromFeatures.candidates(x))
+            sample = self._candidate.view(NystromFeatures.candidates(x))
             sample = landmark_centroids(sample) if on_centroids else sample
             rank = problem.rank or len(sample)
             found = NystromFeatures.by_pivoting(
@@ -401,15 +431,15 @@ class _Basis:
     def _pivot_on_rows(self, rank: int) -> None:
         """Where every row may be a landmark, the Cholesky factor holds the features already."""
         x = self._problem.x
-        rows = NystromFeatures.candidates(torch.arange(len(x), device=x.device))
-        points = rows if self._coded else self._view(x[rows])
+        rows = NystromFeatures.candidates(torch.arange(len(x), device=x.device)).sort().values
+        points = rows if self._coded else self._candidate.view(x[rows])
         kernel = self._coded or partial(kernel_block, self._candidate.kernel, name=self._candidate.kind)
-        ones = self._scales.new_ones(len(rows))
+        ones = self._candidate.scales.new_ones(len(rows))
         factor = pivoted_cholesky(lambda i, j: kernel(points[i], points[j]), ones, _PIVOT_TOLERANCE, rank)
         self._pivots = rows[factor.pivots]
-        self.landmarks = self._view(x[self._pivots])
+        self.landmarks = self._candidate.view(x[self._pivots])
         if len(rows) == len(x):
-            self._features, self._upper = factor.rows.T[rows.argsort()], factor.rows[:, factor.pivots]
+            self._features, self._upper = factor.rows.T, factor.rows[:, factor.pivots]
         else:
             self._projection = factor.projection()
 
@@ -419,21 +449,16 @@ class _Basis:
 
     @property
     def suits_float32(self) -> bool:
-        return self._gram is not None or (self._features is not None and self.width > _PROBED_RANK)
-
-    def _view(self, x: Tensor) -> Tensor:
-        return self._candidate.warp(x) * self._scales
+        return self._gram is not None or (self._features is not None and self.width > 2 * _PROBED_RANK)
 
     def _at_rows(self, rows: Tensor) -> Tensor:
         """The features if they are held, or else the kernel at the landmarks."""
         if self._features is not None:
-            return self._features[rows]
+            return self._features.T.index_select(1, rows).T  # They lie by column.
         parts, x = rows.split(tile_side(rows.device) // 2), self._problem.x
         if self._coded:
             return torch.cat([self._coded(part, self._pivots) for part in parts])
-        return torch.cat(
-            [self._candidate.basis(x[part], self._scales, self.landmarks, self.width) for part in parts]
-        )
+        return torch.cat([self._candidate.basis(x[part], self.landmarks, self.width) for part in parts])
 
     def at(self, rows: Tensor, train: Tensor) -> Tensor:
         if self._gram is None:
@@ -442,7 +467,7 @@ class _Basis:
         return self._gram if is_whole else self._gram[rows][:, train]
 
     def spectrum(self, train: Tensor, outputs: Tensor, dtype: torch.dtype) -> RidgeSpectrum:
-        y, weights = self._problem.y[train][:, outputs], self._problem.weights.values[train, 0]
+        y, weights = self._problem.targets[train][:, outputs], self._problem.weights.values[train, 0]
         if self._gram is not None:
             return RidgeSpectrum.from_gram(self.at(train, train), y, weights, True, dtype)
         features = map(self._at_rows, train.split(_CHUNK_ROWS))
@@ -454,7 +479,7 @@ class _Basis:
         weights, copies = problem.weights.values[test, 0], problem.validation.copies[test]
         if self._gram is not None:
             return fit.leave_one_out_of_gram(torch.searchsorted(train, test), weights, ridges, copies)
-        y = problem.y[test][:, outputs]
+        y = problem.targets[test][:, outputs]
         return fit.leave_one_out(self._at_rows(test), y, weights, ridges, copies)
 
     def on_landmarks(self, coefficients: Tensor, train: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ from kernwerk import (
 )
 from kernwerk.utils import check_settings, permutation
 from kernwerk_plugins.matrix_kernel._averaging import CANDIDATE_NAMES
-from kernwerk_plugins.matrix_kernel._dictionary import is_default, make_terms
+from kernwerk_plugins.matrix_kernel._dictionary import is_default, make_terms, twin
 from kernwerk_plugins.matrix_kernel._expansion import Expansion, column_importances, correlation, subsample
 from kernwerk_plugins.matrix_kernel._grams import Shard
 from kernwerk_plugins.matrix_kernel._inputs import (
@@ -227,9 +227,12 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
                 self._trend = Trend.of(x, torch.zeros_like(y), self._columns.times, None)
         return replace(raw, x=x, y=y, weights=weights, target_scaler=self._target_scaler, unscaled_y=raw.y)
 
-    def _learn(self, settings: FitSettings, data: TrainingData) -> tuple[FittedModel, Learner]:
-        device = self._choose_device(len(data.y))
-        expansion = self._make_expansion(data).to(device)
+    def _learn(
+        self, settings: FitSettings, data: TrainingData, expansion: Expansion | None = None
+    ) -> tuple[FittedModel, Learner]:
+        device, expansion = self._choose_device(len(data.y)), expansion or self._make_expansion(data)
+        if device.type != "cpu":  # Even without a move, visiting the kernels of a wide table takes time.
+            expansion.to(device)
         on_device = replace(
             data,
             terms=None if self._precomputed else expansion.terms,
@@ -243,7 +246,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
         learner.fit()
         learner.warn_unless_converged(NotConverged)
         expansion.assign(learner.solution(), data.x.new_empty(0) if self._precomputed else shard.x)
-        expansion.cpu().requires_grad_(False)
+        (expansion if device.type == "cpu" else expansion.cpu()).requires_grad_(False)
         return FittedModel(expansion, learner.targets.curves, learner.lam), learner
 
     def _make_expansion(self, data: TrainingData) -> Expansion:
@@ -310,12 +313,23 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
             within = data.dependence.within(_as_split(raw), self._columns.times)
             data, model = _hold_out_blocks(replace(data, cv_groups=None), within), self._models[-1]
             if model.postponed is None or within is not None:
-                model, learner = self._learn(settings, data)
+                model, learner = self._learn(settings, data, self._kernels_in_use(data))
                 self._calibrate(model, learner, data)
             else:  # The folds chose nothing, so only the calibration differs.
                 model = replace(model, postponed=_postpone_calibration(settings, data, model.lam))
             self._recognisers.append(recogniser)
             self._models.append(model)
+
+    def _kernels_in_use(self, data: TrainingData) -> Expansion | None:
+        """On a wide table, a further average leaves out the single columns' kernels that have no weight.
+
+        They would take most of its time, and its other fits see every column. None stands for all kernels.
+        """
+        terms, is_averaged = self._models[0].expansion.terms, len(self._shares) > 1
+        if len(terms) < len(data.y) or not is_averaged or self.transforms is not None:
+            return None
+        pairs = zip(terms, self.kernel_weights_, strict=True)
+        return Expansion([twin(term) for term, weight in pairs if weight or len(term.columns) > 1])
 
     def _may_calibrate(self) -> bool:
         if hasattr(self, "kernel_weights_"):

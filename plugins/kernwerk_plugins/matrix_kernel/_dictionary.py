@@ -3,9 +3,9 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from itertools import groupby
-from typing import Any, Literal, cast
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from kernwerk_plugins.kernels import RBF, Linear, as_kernels
 from kernwerk_plugins.linalg import NystromFeatures, kernel_block
 
 Scope = Literal["input", "column", "group"]
+Module = TypeVar("Module", bound=nn.Module)
 
 WHOLE, WHOLE_INPUT = "all", "whole input"
 # Limits on the size of the default dictionary: beyond the first each column gets one RBF and not two,
@@ -71,6 +72,13 @@ class Term(nn.Module):
 
     def features(self, x: Tensor) -> Tensor:
         return NystromFeatures(self.gram, self.landmarks, self.projection)(self.view(x))
+
+
+def twin(module: Module) -> Module:
+    """A copy that shares the module's kernel, and can be fitted anew. A deep one takes far longer."""
+    found = copy(module)
+    found._buffers = dict(module._buffers)
+    return found
 
 
 def make_terms(

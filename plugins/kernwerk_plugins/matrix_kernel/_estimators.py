@@ -30,6 +30,7 @@ from kernwerk_plugins.matrix_kernel._inputs import (
     pair_scored_rows,
 )
 from kernwerk_plugins.matrix_kernel._problem import (
+    FEW_OUTPUTS,
     memory_budgets,
     require_memory_for_outputs,
 )
@@ -86,7 +87,9 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribu
         max_iter: The maximum number of outer iterations.
         dtype: The precision of the fit, "float32" or "float64".
         average: Whether to average the fit with kernel ridge regressions that learn a metric, and to give
-            each output its own noise level. "auto" does unless you set `lam`, or the form of the model.
+            each output its own noise level. Those find thresholds and oblique directions, and fit a skewed
+            target's logarithm if that predicts better. "auto" averages unless you set `lam`, or the form of
+            the model.
         robust: Whether to limit the pull of numeric targets that lie far from what the other rows predict.
         output_coordinates: (outputs,) or (outputs, k), where on a curve each numeric target lies. The output
             kernel is then smooth in these.
@@ -250,8 +253,9 @@ class MatrixKernelClassifier(ClassifierMixin, MatrixKernelEstimator):
                 f"y has {count:,} classes in {len(y):,} rows, as an ID would. Give the classes, or for "
                 "numbers use MatrixKernelRegressor."
             )
-        allowed, _ = memory_budgets(self.memory_gb, torch.device("cpu"), Ranks())
-        require_memory_for_outputs(len(y), count, allowed)  # Before the one-hot targets are made.
+        if count > FEW_OUTPUTS:  # Before the one-hot targets are made.
+            allowed, _ = memory_budgets(self.memory_gb, torch.device("cpu"), Ranks())
+            require_memory_for_outputs(len(y), count, allowed)
         return (labels[:, None] == np.arange(count)).astype(float), self.classes_, labels
 
     def _make_calibration(self, held_out: HeldOut) -> Calibration | None:

@@ -2,30 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import accumulate, compress
-from typing import Any, Literal, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from kernwerk.utils import permutation
-from kernwerk_plugins.kernels import Laplacian, Linear, Matern
-from kernwerk_plugins.matrix_kernel._dictionary import Term, two_valued
-
-Kind = Literal["linear", "laplacian", "matern"]
-
-# Checkpoints hold the candidates in this order.
-_KINDS: tuple[Kind, ...] = ("linear", "laplacian", "matern")
+from kernwerk_plugins.matrix_kernel._candidates import KINDS, Candidate
+from kernwerk_plugins.matrix_kernel._dictionary import Term
 
 # The rows of a prediction's Gram block, which then stays in the CPU's cache.
 _CHUNK_ROWS = 256
-# With fewer, it does not pay to look for columns of two values.
-MANY_COLUMNS = _MANY_ROWS = 32
-# A level that more of the rows have is quicker to multiply than to look up.
-_MAX_CODED_SHARE = 0.2
 
 _IMPORTANCE_ROWS = 512
 # Wide tables get fewer rows, so that the work stays near this many differences, or a second or two.
@@ -54,14 +44,7 @@ class Expansion(nn.Module):
         # The exact route's training rows and kernel weights.
         self.register_buffer("rows", torch.empty(0))
         self.register_buffer("weights", torch.empty(0))
-        self.candidates = _unfitted_candidates()
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Formats 1 and 2 hold no candidates, so theirs stay unused."""
-        own = f"{prefix}candidates."
-        if not any(name.startswith(own) for name in state_dict):
-            state_dict.update(cast(nn.Module, _unfitted_candidates()).state_dict(prefix=own))
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        self.candidates = cast(Sequence[Candidate], nn.ModuleList(map(Candidate, KINDS)))
 
     def assign(self, solution: Solution, x: Tensor) -> None:
         self.coefficients.data = solution.coefficients.double()
@@ -123,10 +106,6 @@ def _in_chunks(function: Callable[[Tensor], Tensor], x: Tensor, rows: int) -> Te
     return torch.cat([function(part) for part in x.split(rows if x.is_cpu else 4 * rows)])
 
 
-def _unfitted_candidates() -> Sequence[Candidate]:
-    return cast(Sequence[Candidate], nn.ModuleList(map(Candidate, _KINDS)))
-
-
 def stack_features(terms: Sequence[Term], x: Tensor) -> Tensor:
     """(rows, features). It works on the transpose, since most terms read one column and write a few."""
     x, used = x.T.contiguous().double(), [term for term in terms if term.projection.numel()]
@@ -139,135 +118,6 @@ def stack_features(terms: Sequence[Term], x: Tensor) -> Tensor:
         slopes = landmarks * projections / x.new_tensor([[term.stretch] for term in plain])
         found = dict(zip(plain, (x[columns] * slopes).split(1), strict=True))
     return torch.cat([x[:0], *(found[term] if term in found else term.features(x.T).T for term in used)]).T
-
-
-class Candidate(nn.Module):
-    """f(x) = k(u(x), landmarks)·coefficients + intercept, where u scales each column.
-
-    For the Matérn kernel, u first takes the inverse hyperbolic sine, which shortens long tails. Where there
-    are more coefficients than landmarks, the rest multiply x itself.
-    """
-
-    #: The first three are (columns,).
-    centres: Tensor
-    spreads: Tensor
-    scales: Tensor
-    landmarks: Tensor
-    coefficients: Tensor
-    intercept: Tensor
-    #: Whether a fit must leave no training row among the landmarks.
-    on_centroids = False
-
-    def __init__(self, kind: Kind) -> None:
-        super().__init__()
-        self.kind = kind
-        self.kernel = {"linear": Linear(), "laplacian": _UnitLaplacian(1.0), "matern": Matern(1.0)}[kind]
-        for name in ("centres", "spreads", "scales", "landmarks", "coefficients", "intercept"):
-            self.register_buffer(name, torch.empty(0, dtype=torch.float64))
-
-    @property
-    def is_used(self) -> bool:
-        return self.coefficients.numel() > 0
-
-    def warp(self, x: Tensor, columns: Tensor | slice = slice(None)) -> Tensor:
-        x = x.double()
-        return ((x - self.centres[columns]) / self.spreads[columns]).asinh() if self.kind == "matern" else x
-
-    def forward(self, x: Tensor) -> Tensor:
-        basis = self.basis(x, self.scales, self.landmarks, len(self.coefficients))
-        return basis @ self.coefficients + self.intercept
-
-    def basis(self, x: Tensor, scales: Tensor, landmarks: Tensor, width: int) -> Tensor:
-        """(rows, width): the kernel at the landmarks, and then x if there is room for it."""
-        found = self.kernel(self.warp(x) * scales, landmarks)
-        return found if width == len(landmarks) else torch.cat([found, x.double()], 1)
-
-
-class _UnitLaplacian(Laplacian):
-    """The Laplacian kernel of bandwidth 1, made quick on the columns that encode categories."""
-
-    def forward(self, x: Tensor, z: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or x.requires_grad:
-            return super().forward(x, z)
-        total: Tensor | float = 0.0
-        if x.shape[1] >= MANY_COLUMNS and min(len(x), len(z)) >= _MANY_ROWS:
-            # Where z has two values, the distance is linear in which of them it has: a matrix product.
-            (low, high), is_binary = z.aminmax(dim=0), two_valued(z)
-            to_low, to_high = ((x - end)[:, is_binary].abs() for end in (low, high))
-            total = torch.addmm(
-                to_low.sum(1, keepdim=True), to_high - to_low, (z > low)[:, is_binary].T.to(x)
-            )
-            x, z = x[:, ~is_binary], z[:, ~is_binary]
-        return decay(torch.cdist(x, z, p=1).add_(total))
-
-
-def decay(distances: Tensor) -> Tensor:
-    """exp(−distances). exp2 is quicker, and results that underflow would be slow."""
-    return (
-        (distances * -math.log2(math.e)).clamp_min_(-40 if distances.dtype == torch.float32 else -400).exp2_()
-    )
-
-
-def matern_profile(squares: Tensor) -> tuple[Tensor, Tensor]:
-    """Matérn's kernel where five times the squared distance is this; and −6 times its derivative in that."""
-    root = squares.sqrt()
-    decayed = decay(root)
-    slope = decayed.addcmul(root, decayed)
-    return slope.addcmul(squares, decayed, value=1 / 3), slope
-
-
-class CodedRows(NamedTuple):
-    """Rows whose one-hot columns are held as the numbers of the few that are hot."""
-
-    #: (levels,): the columns of two values whose higher one is rare. (2, columns): each column's range.
-    levels: Tensor
-    ends: Tensor
-    #: (rows, most hot levels in a row): places in `levels`, padded with its length.
-    codes: Tensor
-    #: The other columns, and the rows' (rows, others) values there.
-    others: Tensor
-    numbers: Tensor
-
-    @classmethod
-    def of(cls, x: Tensor) -> CodedRows | None:
-        """None if there are too few levels to gain from that."""
-        if x.shape[1] < MANY_COLUMNS:
-            return None
-        ends = torch.stack(x.aminmax(dim=0))
-        is_hot = x > ends[0]
-        is_level = two_valued(x) & (is_hot.sum(0) <= _MAX_CODED_SHARE * len(x))
-        levels, others = is_level.nonzero()[:, 0], (~is_level).nonzero()[:, 0]
-        if len(levels) < MANY_COLUMNS:
-            return None
-        rows, hot = is_hot[:, levels].nonzero().T.contiguous()
-        places = torch.arange(len(rows), device=x.device) - torch.searchsorted(rows, rows)
-        codes = rows.new_full((len(x), 1 + int(places.max()) if len(rows) else 1), len(levels))
-        codes[rows, places] = hot
-        return cls(levels, ends, codes, others, x[:, others])
-
-
-class CodedKernel:
-    """A candidate's Laplacian or Matérn kernel between `CodedRows`, which are given by their numbers."""
-
-    def __init__(self, candidate: Candidate, scales: Tensor, rows: CodedRows) -> None:
-        self._codes, self._power = rows.codes, 1 if candidate.kind == "laplacian" else 2
-        gaps = (candidate.warp(rows.ends) * scales).diff(dim=0)[0, rows.levels]
-        #: What each level adds to the distance of two rows of which only one has it; and 0 for the padding.
-        self._costs = nn.functional.pad(gaps**self._power, (0, 1))
-        self._totals = self._costs[rows.codes].sum(1)
-        self._numbers = candidate.warp(rows.numbers, rows.others) * scales[rows.others]
-
-    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
-        """(a, b). It holds a table of all levels for the rows a, so those should be the fewer."""
-        codes = self._codes[a]
-        table = self._costs.new_zeros(len(self._costs), len(a))
-        table[codes, torch.arange(len(a), device=a.device)[:, None]] = -2 * self._costs[codes]
-        distances = nn.functional.embedding_bag(self._codes[b], table, mode="sum")
-        distances.add_(self._totals[a]).add_(self._totals[b, None]).clamp_min_(0)
-        distances += torch.cdist(self._numbers[b], self._numbers[a], self._power).pow_(self._power)
-        if self._power == 1:
-            return decay(distances).T
-        return matern_profile(distances.mul_(5))[0].T
 
 
 class TraceableExpansion(nn.Module):

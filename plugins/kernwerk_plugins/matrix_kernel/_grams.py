@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from kernwerk import Ranks
+from kernwerk_plugins.matrix_kernel._candidates import Candidate
 from kernwerk_plugins.matrix_kernel._dictionary import Term
-from kernwerk_plugins.matrix_kernel._expansion import Candidate
 from kernwerk_plugins.matrix_kernel._problem import RowWeights
 
 # A feature below this fraction of its kernel's variance is close to float32's rounding error.

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from kernwerk import Dependence, KernwerkError, Ranks, Scaler, check_choice
 from kernwerk.utils import Positive, as_list, check_settings
+from kernwerk_plugins.matrix_kernel._candidates import Candidate
 from kernwerk_plugins.matrix_kernel._dictionary import Term
-from kernwerk_plugins.matrix_kernel._expansion import Candidate
 
 Lam = Positive | Literal["auto"] | Annotated[list[Positive], Field(min_length=1)]
 Route = Literal["auto", "exact", "low_rank"]
@@ -27,7 +27,7 @@ GPU_ROWS = 2000
 # Of the free memory. The rest is an allowance for temporaries that the estimates leave out.
 _MEMORY_FRACTION = 0.8
 # Up to so many outputs, the kernels decide how much memory a fit needs.
-_FEW_OUTPUTS, _OUTPUT_COPIES = 100, 4
+FEW_OUTPUTS, _OUTPUT_COPIES = 100, 4
 # An average's candidates hold residuals under every ridge: as measured, so many copies of up to so many rows.
 _RESIDUAL_COPIES, _RESIDUAL_ROWS = 100, 1000
 
@@ -176,7 +176,7 @@ def require_memory_for_outputs(
     rows: int, outputs: int, allowed: float, size: int | None = None, is_averaged: bool = False
 ) -> None:
     """Whatever the route, a fit holds a few copies of the targets, and of an output kernel of this `size`."""
-    if outputs > _FEW_OUTPUTS:
+    if outputs > FEW_OUTPUTS:
         advice = "Fit fewer at a time, or predict their principal components."
         needed = 8 * _OUTPUT_COPIES * (outputs * rows + (size or outputs) ** 2)
         needed += 8 * _RESIDUAL_COPIES * outputs * min(rows, _RESIDUAL_ROWS) * is_averaged

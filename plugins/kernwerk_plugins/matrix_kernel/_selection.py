@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -214,17 +215,13 @@ class PathHint(NamedTuple):
     #: The share of the targets' variance that they leave, and their mean squared error.
     unexplained: float
     error: float
-    #: Where the path starts, relative to `lam_scale`·√outputs. If that is too low, it starts again.
+    #: Where the path starts, relative to `lam_scale`·√outputs. If that is too low, it turns round.
     first: float
 
     @classmethod
     def of(cls, unexplained: float, variance: float, rows: int) -> "PathHint":
         unexplained = max(unexplained, 1e-3)
         return cls(unexplained, unexplained * variance, unexplained * min(_HINTED_START / rows**0.5, 0.5))
-
-    @property
-    def starts_low(self) -> bool:
-        return self.first < self.unexplained
 
 
 @dataclass(frozen=True)
@@ -262,7 +259,7 @@ def choose_penalty(
     path: list[tuple[float, float]] = []
     best_start, first_error = cold, math.inf
     steps = _HINTED_MAX_ITER if hint and not given else _FOLD_MAX_ITER
-    for lam in sorted(set(given), reverse=True) if given else _penalty_grid(lam_scale, cold[1], hint):
+    for lam in sorted(set(given), reverse=True) if given else _penalties(lam_scale, cold[1], hint, path):
         use_float32 = lam >= _MIN_FLOAT32_LAM * lam_scale and _suits_float32(lam_scale)
         residuals = []
         for fold_path in fold_paths:
@@ -277,13 +274,8 @@ def choose_penalty(
             starts = zip(*(fold_path.start for fold_path in fold_paths), strict=True)
             weights, output_kernel = (torch.stack(parts).mean(0) for parts in starts)
             best_start = options.penalty.feasible(weights), output_kernel
-        errors = [error for _, error in path]
-        if not given and ((hint and _has_stalled(errors, hint)) or _has_plateaued(errors, lam / lam_scale)):
-            break
-    if not given and hint and hint.starts_low and errors[0] == min(errors):
-        higher = hint._replace(first=3 * hint.unexplained)
-        return choose_penalty(folds, options, cold, given, lam_scale, max_bytes, higher)
-    best = min(path, key=lambda pair: pair[1])[0]
+    path.sort(reverse=True)
+    best = min(path, key=itemgetter(1))[0]
     if rest := folds[len(fold_paths) :]:  # A learned L has seen their rows, so it starts afresh.
         found = choose_penalty(rest, options, (best_start[0], cold[1]), [best], lam_scale, 0, None)
         best_residuals = torch.cat([best_residuals, found.residuals])
@@ -296,16 +288,32 @@ def _mean_square(residuals: Tensor) -> float:
     return residuals.square().nansum().item() / max(int((~residuals.isnan()).sum()), 1)
 
 
-def _penalty_grid(lam_scale: float, output_kernel: Tensor, hint: PathHint | None) -> Iterable[float]:
-    """A decreasing sequence of λ, from one that shrinks even a dominant direction of L nearly to zero."""
-    highest = math.sqrt(len(output_kernel)) * (hint.first if hint else 10)
-    steps = math.floor(math.log(highest / _MIN_RELATIVE_LAM[output_kernel.dtype], _LAM_RATIO))
-    return (lam_scale * highest / _LAM_RATIO**step for step in range(max(steps, 0) + 1))
+def _penalties(
+    lam_scale: float, output_kernel: Tensor, hint: PathHint | None, path: list[tuple[float, float]]
+) -> Iterable[float]:
+    """Lower λ while the errors, which the caller adds to `path`, are falling. Raise it if it began too low.
+
+    Without a hint, the first λ shrinks even a dominant direction of L nearly to zero.
+    """
+    unit = lam_scale * math.sqrt(len(output_kernel))
+    first = unit * (hint.first if hint else 10)
+    steps = math.floor(math.log(first / lam_scale / _MIN_RELATIVE_LAM[output_kernel.dtype], _LAM_RATIO))
+    for step in range(max(steps, 0) + 1):
+        yield (lam := first / _LAM_RATIO**step)
+        errors = [error for _, error in path]
+        if (hint and _has_stalled(errors, hint)) or _has_plateaued(errors, lam / lam_scale):
+            break
+    while (
+        hint
+        and (highest := max(path)) == min(path, key=itemgetter(1))
+        and highest[0] < unit * hint.unexplained
+    ):
+        yield highest[0] * _LAM_RATIO
 
 
 def _has_stalled(errors: list[float], hint: PathHint) -> bool:
     if len(errors) < 3:
-        return len(errors) == 2 and errors[1] > errors[0] and hint.starts_low
+        return len(errors) == 2 and errors[1] > errors[0]
     return errors[-1] > errors[-2] * (_STALLED_BEHIND if errors[-1] > _BEHIND * hint.error else _STALLED)
 
 
@@ -335,7 +343,7 @@ def _parabolic_minimum(path: list[tuple[float, float]], allowance: float) -> flo
 
 
 class _FoldPath:
-    """Fits one fold along a decreasing sequence of λ, with warm starts and loose tolerances."""
+    """Fits one fold along a sequence of λ, with warm starts and loose tolerances."""
 
     def __init__(
         self, make: Callable[[], FoldProblem], options: SolverOptions, cold: StartingPoint, max_bytes: float

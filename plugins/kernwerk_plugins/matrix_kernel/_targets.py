@@ -15,9 +15,10 @@ from kernwerk import KernwerkError, Scaler, as_tensor
 from kernwerk.utils import list_some, permutation, warn
 from kernwerk_plugins.kernels import Matern
 from kernwerk_plugins.linalg import RidgeSpectrum, gaussian_gram
-from kernwerk_plugins.matrix_kernel._problem import FitSettings, RowWeights, TrainingData, thin
+from kernwerk_plugins.matrix_kernel._problem import FEW_OUTPUTS, FitSettings, RowWeights, TrainingData, thin
 
-# The pilot fit needs only to be rough.
+# The pilot fit needs only to be rough, and for a mere warning the more so.
+_WARNING_PILOT_ROWS = 150
 _PILOT_ROWS, _MIN_SCREENED_ROWS, _PILOT_ROUNDS, _CHUNK_ROWS = 300, 20, 3, 8192
 _LINEAR_SHARE = 0.2
 _PILOT_RIDGES = torch.logspace(-5, 2, 15, dtype=torch.float64)
@@ -32,6 +33,10 @@ _MIN_ERROR = 0.2
 # A warning needs targets that are so many typical errors off, and have this share of the squared error each.
 _GROSS_ERROR, _MIN_SHARE = 10.0, 0.05
 _MAX_LISTED, _MIN_ROBUST_ROWS = 4, 8
+
+# A logarithm is that of the distance to a floor, which lies below the least target by one of these multiples
+# of the mean's distance to that. From the skewness on, it is worth a try.
+_FLOOR_GAPS, _MIN_SKEWNESS, _SKEWNESS_ROWS = torch.logspace(-1.3, 1, 8, dtype=torch.float64), 0.5, 2000
 
 # The work grows with the cube of the points.
 _MAX_POINTS = 4096
@@ -151,6 +156,35 @@ class Targets:
         return state
 
 
+class LogTargets(NamedTuple):
+    """Targets with a long upper tail, as counts and prices have, are often products, and their logs sums."""
+
+    #: (rows, outputs): log((y − floor) / (largest y − floor)), or y itself where it is not skewed.
+    y: Tensor
+    #: Both (outputs,).
+    floors: Tensor
+    is_skewed: Tensor
+
+    @classmethod
+    def of(cls, y: Tensor, weights: RowWeights) -> LogTargets | None:
+        """Each floor leaves the least skewness. None if that helps no output, or if they are too many."""
+        sample, own = thin(y, _SKEWNESS_ROWS), RowWeights(thin(weights.values, _SKEWNESS_ROWS))
+
+        def skewness(v: Tensor) -> Tensor:
+            return own.mean((v - own.mean(v)) ** 3) / own.variance(v).clamp_min(1e-20) ** 1.5
+
+        if y.shape[1] > FEW_OUTPUTS or not ((given := skewness(sample)) > _MIN_SKEWNESS).any():
+            return None
+        low, high = y.nan_to_num(math.inf).amin(0), y.nan_to_num(-math.inf).amax(0)
+        floors = low - _FLOOR_GAPS[:, None].to(y) * (weights.mean(y) - low)
+        left, best = torch.stack([skewness((sample - each).log()) for each in floors]).abs().min(0)
+        is_skewed = (given > _MIN_SKEWNESS) & (left < 0.99 * given)  # Two values keep their skewness.
+        if not is_skewed.any():
+            return None
+        floors = floors.gather(0, best[None])[0].where(is_skewed, 0)
+        return cls(((y - floors) / (high - floors)).log().where(is_skewed, y), floors, is_skewed)
+
+
 # Outliers: targets that lie far from what the other rows predict.
 
 
@@ -161,7 +195,7 @@ def screen_outliers(data: TrainingData, is_robust: bool) -> Tensor:
         if is_robust:
             warn(f"robust has no effect, as it needs {_MIN_ROBUST_ROWS} rows.")
         return y
-    residuals, factors = _pilot_residuals(data.x, y)
+    residuals, factors = _pilot_residuals(data.x, y, _PILOT_ROWS if is_robust else _WARNING_PILOT_ROWS)
     typical = _typical_error(residuals / factors, y) * factors
     if is_robust:
         return y - (residuals - _clip_residuals(residuals, typical))
@@ -183,12 +217,12 @@ def _describe_cell(data: TrainingData, row: int, output: int) -> str:
     return f"{value:.5g} in the output {data.output_names[output]!r}{place}"
 
 
-def _pilot_residuals(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Of a linear and a Gaussian kernel on some of the rows, each of which is left out for its own.
+def _pilot_residuals(x: Tensor, y: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Of a linear and a Gaussian kernel on `count` of the rows, each of which is left out for its own.
 
     With them come factors from 1 up: how much larger than usual a Gaussian process expects each to be.
     """
-    rows = permutation(len(x))[:_PILOT_ROWS].to(x.device)
+    rows = permutation(len(x))[:count].to(x.device)
     scaler = Scaler.of(x[rows].cpu())
     landmarks, width = scaler.apply(x[rows], torch.float64), x.shape[1]
 

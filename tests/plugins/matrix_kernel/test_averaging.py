@@ -5,16 +5,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize
+from scipy.spatial.distance import cdist
 from sklearn.datasets import make_friedman1
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.metrics import r2_score
 from sklearn.model_selection import TimeSeriesSplit
 
-from kernwerk import KernwerkError
+from kernwerk import Data, KernwerkError, Shape, Split, fit, load
 from kernwerk_plugins.kernels import Laplacian, Matern
 from kernwerk_plugins.matrix_kernel import MatrixKernelRegressor
 from kernwerk_plugins.matrix_kernel._averaging import choose_shares
-from kernwerk_plugins.matrix_kernel._metric import _MetricBlock
+from kernwerk_plugins.matrix_kernel._candidates import Candidate
+from kernwerk_plugins.matrix_kernel._metric import _Axes, _Cuts, _MetricBlock
 from kernwerk_plugins.matrix_kernel._problem import RowWeights
 from reference.matrix_kernel import additive_problem
 
@@ -25,10 +27,7 @@ ROUTES = ["exact", "low_rank"]
 def test_the_gradient_of_the_metric_is_that_of_the_marginal_likelihood(kind, levels):
     x, y = map(torch.tensor, additive_problem(30, 2, columns=3))
     x = torch.cat([x, 3 * torch.tensor(np.random.default_rng(0).random((30, levels)) < 0.1) - 1], 1)
-    logs = torch.tensor(
-        [-1.0, -2.0, -0.5, *np.linspace(-4, -2, levels)], dtype=torch.float64, requires_grad=True
-    )
-    scaled = x * (logs if kind == "laplacian" else logs / 2).exp()
+    scaled = (x * torch.tensor([-1.0, -2.0, -0.5, *np.linspace(-4, -2, levels)]).exp()).requires_grad_()
     contrasts = torch.linalg.qr(torch.ones(30, 1).double(), mode="complete").Q[:, 1:]
     gram = contrasts.T @ (Laplacian(1.0) if kind == "laplacian" else Matern(1.0))(scaled, scaled) @ contrasts
     ridges = torch.tensor([0.02, 3.0], dtype=torch.float64)  # Too far apart to share a factor.
@@ -36,17 +35,30 @@ def test_the_gradient_of_the_metric_is_that_of_the_marginal_likelihood(kind, lev
     centred = (y.T @ contrasts)[..., None]
     squares = (centred * torch.linalg.solve(covariances, centred)).sum((1, 2))
     (-(29 * squares.log() + covariances.logdet()).sum() / 2).backward()
-    block = _MetricBlock(kind, x, y, RowWeights.from_given(None, y))
-    found, _ = block.gradient(logs.detach().exp(), ridges, torch.ones(2).double())
-    np.testing.assert_allclose(found, logs.grad, atol=1e-5)
+    block = _MetricBlock(y, RowWeights.from_given(None, y), torch.ones(2).double())
+    np.testing.assert_allclose(block.gradient(kind, scaled.detach(), ridges)[0], scaled.grad, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["laplacian", "matern"])
+def test_a_metric_passes_the_gradient_in_the_rows_on_to_its_parameters(kind):
+    generator = torch.Generator().manual_seed(0)
+    x, rows = torch.randn(40, 3, generator=generator), torch.arange(40)
+    knots = x.double().quantile(torch.linspace(0, 1, 13).double(), 0)
+    metric = _Cuts(x, knots) if kind == "laplacian" else _Axes(x)
+    point = torch.randn(13 if kind == "laplacian" else 3, 3, generator=generator, requires_grad=True)
+    u = metric.view(point, rows)
+    slopes = torch.randn(u.shape, generator=generator)
+    found, prior = (metric.gradient(point, rows, u, each).detach() for each in (slopes, 0 * slopes))
+    torch.testing.assert_close(found - prior, torch.autograd.grad(u, point, slopes)[0], atol=1e-4, rtol=1e-4)
+    assert (prior[1:] * point[1:] < 0).all()
 
 
 def test_the_ridges_of_the_metric_move_to_each_outputs_likeliest():
     x, noise = torch.tensor(np.random.default_rng(0).normal(size=(2, 80, 2)))
-    y, w = x[:, :1].sin() + noise * torch.tensor([0.05, 0.7]), torch.full((2,), 0.2).double()
-    block, found = _MetricBlock("matern", x, y, RowWeights.from_given(None, y)), torch.ones(2).double()
+    y, found = x[:, :1].sin() + noise * torch.tensor([0.05, 0.7]), torch.ones(2).double()
+    block = _MetricBlock(y, RowWeights.from_given(None, y), torch.ones(2).double())
     for _ in range(14):
-        found = block.gradient(w, found, torch.ones(2).double())[1]
+        found = block.gradient("matern", x / 5**0.5, found)[1]
     contrasts = torch.linalg.qr(torch.ones(80, 1).double(), mode="complete").Q[:, 1:]
     values, vectors = torch.linalg.eigh(contrasts.T @ Matern(5**0.5)(x, x) @ contrasts)
     ridges = torch.logspace(-4, 2, 400).double()
@@ -86,6 +98,68 @@ def test_the_average_finds_an_interaction_among_idle_columns(route):
     np.testing.assert_allclose(importances[2:5] * y[:150].var(), [2.22, 8.33, 2.08], rtol=0.3)
     assert importances[5:].max() < 0.005
     np.testing.assert_allclose(models[0].shares_.sum(), 1)
+
+
+@pytest.mark.filterwarnings("ignore:Some targets lie far")
+@pytest.mark.parametrize("kind", ["rules", "directions", "products"])
+def test_the_average_beats_trees_on_thresholds_oblique_functions_and_long_tails(kind):
+    """Metrics with only a weight for each column leave 0.97, 0.35 and 0.44 of the trees' error."""
+    random = np.random.default_rng(0)
+    x, noise = random.normal(size=(1300, 8)), random.normal(size=1300)
+    oblique, product = x @ random.normal(size=8) / 2, np.exp(x[:, :4].sum(1) / 2)
+    truth, deviation, most = {
+        "rules": (1.0 * (x[:, 0] > 0.5) * (x[:, 1] < 0) - (x[:, 2] > -0.3), 0.2, 0.65),
+        "directions": (np.sin(2 * oblique), 0.2, 0.22),
+        "products": (product, 0.2 * product, 0.27),
+    }[kind]
+    ours, trees = (
+        np.mean((model.fit(x[:300], (truth + deviation * noise)[:300]).predict(x[300:]) - truth[300:]) ** 2)
+        for model in (MatrixKernelRegressor(), ExtraTreesRegressor(30, random_state=0))
+    )
+    assert ours < most * trees
+
+
+@pytest.mark.filterwarnings("ignore:Some targets lie far")
+@pytest.mark.parametrize("rank", [None, 200])
+def test_a_logarithm_serves_only_the_outputs_that_it_suits_and_keeps_their_mean(rank):
+    """The second output is skewed too, but a sum. The third has no skew, and the fourth has gaps."""
+    x, noise = np.random.default_rng(0).normal(size=(2, 2200, 4))
+    product = np.exp(np.abs(x[:, 0]) + np.sign(x[:, 1]) / 2)
+    truth = np.c_[product, x[:, 2] ** 2 + x[:, 3] ** 2, np.sin(2 * x[:, 0]), product]
+    y = np.c_[product * np.exp(0.5 * noise[:, 0] - 0.125), truth[:, 1:] + 0.1 * noise[:, 1:]]
+    y[::3, 3] = np.nan
+    model = MatrixKernelRegressor(rank=rank).fit(x[:300], y[:300])
+    found = model.predict(x[300:])
+    assert (r2_score(truth[300:], found, multioutput="raw_values") > [0.8, 0.95, 0.97, 0.8]).all()
+    # The exponential of the mean logarithm would be 12% too low.
+    assert model.predict(x[:300])[:, 0].mean() == pytest.approx(y[:300, 0].mean(), rel=0.04)
+    assert np.abs(model.predict(1e6 * x[:50])).max() < 1e6 * np.nanmax(y[:300])  # No more than linear.
+
+
+def test_a_run_stores_and_exports_its_logarithms():
+    x = torch.randn(160, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    y = torch.stack([(x[:, 0].abs() + x[:, 1].sign() / 2).exp(), x[:, 2].sin()], 1)
+    data = Data(Shape((3,), ("price", "other")), Split(x[:100], y[:100]))
+    predictor = fit(data, "matrix_kernel", "mse", "block_descent", intervals=False)
+    assert (predictor.model.expansion.candidates[1].gains > 0).tolist() == [True, False]
+    predictor.save("model.pt")
+    expected = predictor.predict(x[100:])
+    np.testing.assert_array_equal(load("model.pt").predict(x[100:]), expected)
+    if torch.__version__ >= "2.10":
+        program = torch.export.export(predictor.to_module(), (x[100:],))
+        np.testing.assert_allclose(program.module()(x[100:]).detach(), expected, atol=1e-5)
+
+
+def test_a_candidate_that_was_stored_with_only_its_weights_predicts_as_it_did():
+    x, landmarks, coefficients = torch.randn(3, 5, 2, dtype=torch.float64)
+    scales, ones = torch.tensor([0.5, 2.0]).double(), torch.ones(2).double()
+    stored = {"scales": scales, "landmarks": landmarks, "coefficients": coefficients, "intercept": ones}
+    candidate = Candidate("laplacian")
+    for name, value in stored.items():
+        setattr(candidate, name, torch.empty_like(value))
+    candidate.load_state_dict(stored)
+    gram = np.exp(-cdist(x * scales, landmarks, "cityblock"))
+    np.testing.assert_allclose(candidate(x), gram @ coefficients.numpy() + 1)
 
 
 @pytest.mark.parametrize("route", ROUTES)
