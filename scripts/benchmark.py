@@ -37,6 +37,7 @@ SECTIONS = [
     "accuracy.equalised_odds",
     "accuracy.multi_output",
     "accuracy.matrix_kernel",
+    "accuracy.transforms",
     "accuracy.distributions",
     "accuracy.vector_fields",
     "accuracy.granger",

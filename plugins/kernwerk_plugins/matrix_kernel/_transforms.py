@@ -24,13 +24,13 @@ from kernwerk.report import Block, Note, Table
 from kernwerk_plugins.kernels import RBF, Linear, Matern
 from kernwerk_plugins.matrix_kernel._averaging import choose_shares, is_clear_gain, should_average
 from kernwerk_plugins.matrix_kernel._descent import Iterate
-from kernwerk_plugins.matrix_kernel._dictionary import Term, is_default, make_terms, two_valued
+from kernwerk_plugins.matrix_kernel._dictionary import DEFAULT_RANK, Term, is_default, make_terms, two_valued
 from kernwerk_plugins.matrix_kernel._expansion import Expansion, Solution, TraceableExpansion
 from kernwerk_plugins.matrix_kernel._grams import Shard
 from kernwerk_plugins.matrix_kernel._learner import HeldOutResiduals, Learner
-from kernwerk_plugins.matrix_kernel._problem import FitSettings, TrainingData
+from kernwerk_plugins.matrix_kernel._problem import FitSettings, RowWeights, TrainingData
 from kernwerk_plugins.matrix_kernel._selection import MAX_JUDGED_ROWS, Validation, make_validation
-from kernwerk_plugins.matrix_kernel._targets import Targets, prepare_targets
+from kernwerk_plugins.matrix_kernel._targets import OutputKernel, Targets, prepare_targets
 
 TransformsSetting = Sequence[Callable[..., Any]] | Literal["shift"]
 
@@ -41,19 +41,24 @@ _PHASE = re.compile(r" \((sin|cos)\)$")
 
 # Up to so many columns each get a kernel of their own.
 _MAX_COLUMN_TERMS = 50
+_FEATURES_PER_BANDWIDTH, _LEAST_RANK = 10, 64
 
 # The likelihood is a sum over blocks, each of so many targets of so many outputs at most.
 _BLOCK_TARGETS, _BLOCK_OUTPUTS, _BLOCKS = 256, 8, 4
+# In bandwidths. Within so small a cell, a function is nearly linear.
+_CELL = 0.1
 # The search for an output's shift tries so many, on each of at most so many columns.
 _TRIED_SHIFTS, _SEARCHED_COLUMNS = 128, 4
-# It compares the output with so many of a group, and in so many of the largest groups.
-_REFERENCES = 3
-# There it takes two outputs' functions to have this correlation, or with this chance its negative.
-_CORRELATION, _NEGATIVE = 0.9, 0.02
+# It compares the output with so many of a group, in so many of the largest groups, on blocks of this size.
+_REFERENCES, _SEARCH_TARGETS = 3, 160
+# There it takes two outputs' functions to have one of these correlations, or with this chance its negative.
+_CORRELATIONS, _NEGATIVE = (0.8, 0.98), 0.05
 # The odds against an unrelated output at which it joins a group.
 _LEAST_ODDS = 10.0
 # A shift's prior deviation is its column's, but at most so many bandwidths.
 _REACH = 6.0
+# With fewer targets for each column, some columns are left out. They get a bandwidth of so many deviations.
+_TARGETS_PER_COLUMN, _UNUSED_BANDWIDTH = 20, 1e3
 # A column whose bandwidth is so many times the shortest says too little to be shifted.
 _IRRELEVANT = 10.0
 # The prior deviations of the columns' log bandwidths, and of the outputs' log noise, about their means.
@@ -62,7 +67,8 @@ _BANDWIDTH_SPREAD, _NOISE_SPREAD = 2.0, 1.0
 _LEAST_NOISE = 1e-4
 # A descent ends after so many steps, or one that gains less than this share. No parameter moves further.
 _MAX_STEPS, _LEAST_GAIN, _LONGEST_MOVE = 40, 1e-4, 4.0
-_FURTHER_FACTORS = 3
+# Further shared functions are tried while some output's own has more than this share of its noise.
+_FURTHER_FACTORS, _NEGLIGIBLE = 3, 0.01
 
 
 # The model.
@@ -257,6 +263,9 @@ def make_learner(settings: FitSettings, data: TrainingData, shard: Shard, expans
 class TransformedLearner(Learner):
     """The learner on the stacked rows, which become `shard.x`. Its results are told in the given rows."""
 
+    #: Whether some outputs repeat each other, as far as is known.
+    _is_shared = True
+
     def __init__(
         self, settings: FitSettings, data: TrainingData, shard: Shard, expansion: TransformedExpansion
     ) -> None:
@@ -318,6 +327,7 @@ class TransformedLearner(Learner):
         if transforms.functions and not (learns_outputs or self._expansion.learns_metric):
             return None
         found = find_relations(transforms(data.x), replace(data, y=targets.y), not transforms.functions)
+        self._is_shared = found.is_shared
         if not transforms.functions:
             transforms.shifts = found.shifts.to(data.x.device)
         if self._expansion.learns_metric:
@@ -327,8 +337,9 @@ class TransformedLearner(Learner):
         levels = torch.ones_like(found.noise)
         tau = settings.tau or len(levels)
         if found.is_one_function:
-            targets.noise = _common_units(data.target_scaler, len(levels)).scale.to(data.x.device)
-            return levels.new_full((1, 1), tau)
+            levels = _common_units(data.target_scaler, len(levels)).scale
+            targets.noise = levels.to(data.x.device)
+            return tau / levels.square().sum().view(1, 1)
         if has_noise_levels:
             levels = found.noise / found.noise.log().mean().exp()
             targets.noise = levels.to(data.x.device)
@@ -362,7 +373,8 @@ class TransformedLearner(Learner):
             y = y[rows, outputs, None]
         else:
             y = y[rows].where(outputs[:, None] == torch.arange(y.shape[1], device=y.device), torch.nan)
-        weights = None if data.weights is None else data.weights[rows] / data.weights[rows].mean()
+        weights = None if data.weights is None else data.weights.to(y)[rows]
+        weights = None if weights is None else weights / weights.mean()
         given = settings._given_penalties()
         settings = replace(
             settings,
@@ -373,6 +385,10 @@ class TransformedLearner(Learner):
             robust=False,
         )
         data = replace(data, x=x, y=y, weights=weights, cv_groups=None, dependence=None, is_screened=True)
+        if self._expansion.learns_metric and data.rank is None and settings.route != "exact":
+            cells = len((x * _FEATURES_PER_BANDWIDTH).round().unique(dim=0))
+            if cells < min(len(x) / 4, DEFAULT_RANK):  # So dense rows need no more features than that.
+                data = replace(data, rank=max(cells, _LEAST_RANK))
         self._shard.dispatch(_take_rows, x)
         super().__init__(settings, data, self._shard)
 
@@ -395,14 +411,15 @@ class TransformedLearner(Learner):
         pooled = weighted.flatten(1)[..., None]
 
         def beats(first: Tensor, second: Tensor, residuals: Tensor) -> Tensor:
-            return is_clear_gain(
-                (mix(second, residuals).square() - mix(first, residuals).square()).nan_to_num()
-            )
+            gains = mix(second, residuals).square() - mix(first, residuals).square()
+            return is_clear_gain(gains.nan_to_num())
 
-        # Noise hides most of the gain from the shares, so a clear winner stands alone unless that clearly
-        # loses. Likewise an output leaves the shares that suit all only where its own are clearly better.
+        # Shares are drawn to a half, and noise hides what that costs. So the favourite stands alone unless it
+        # clearly loses, and an output leaves the common shares only where its own are clearly better.
         (alone, plain), common = torch.eye(2).to(pooled).split(1, 1), choose_shares(pooled, False)
-        common = alone.where(beats(alone, plain, pooled) & ~beats(common, alone, pooled), common)
+        if not self._is_shared or beats(alone, plain, pooled):
+            favourite = alone if self._is_shared else plain
+            common = common.where(beats(common, favourite, pooled), favourite)
         own = choose_shares(weighted, False)
         shares = self.targets.shares = own.where(beats(own, common, weighted), common)
         self._expansion.plain_shares = shares[1].clone()
@@ -423,6 +440,12 @@ class TransformedLearner(Learner):
         return found._replace(
             intercept=found.intercept + self._offsets() * (1 if shares is None else shares[0])
         )
+
+    def output_kernel(self) -> OutputKernel:
+        found, units = super().output_kernel(), self.targets.noise
+        if units is None or not self._is_one_function:
+            return found
+        return found._replace(core=found.core * units.square().sum())  # It had the one target's trace.
 
     def step(self) -> Iterate:
         super().step()
@@ -470,34 +493,50 @@ class Relations(NamedTuple):
     output_kernel: Tensor
     #: (outputs,), standard deviations.
     noise: Tensor
-    #: Whether the outputs differ in nothing but their transforms, in the user's own units.
+    #: Whether some outputs repeat each other; and whether all differ in nothing else, in the user's units.
+    is_shared: bool
     is_one_function: bool
 
 
+@torch.inference_mode(False)
 def find_relations(moved: Tensor, data: TrainingData, learns_shifts: bool) -> Relations:
     """Of the data's outputs at their own (outputs, rows, columns) inputs.
 
     It fits unrelated outputs first. It then groups those that repeat each other at some shift, and refines
     all together, with one shared function for each group and further ones while Schwarz's criterion falls.
     """
-    with torch.inference_mode(False):
-        moved, y, weights = moved.cpu(), data.y.cpu(), data.weights
-        inputs, targets = Scaler.of(moved.flatten(0, 1)), Scaler.of(y)
-        x = (moved - inputs.mean) / inputs.scale
-        pilot = _Pilot(x, targets.apply(y, torch.float64), None if weights is None else weights.cpu())
-        at = pilot.fit_unrelated()
-        is_shifted = ~two_valued(x[0]) & learns_shifts
-        if is_shifted.any():
-            is_shifted &= at.log_scales > at.log_scales[is_shifted].max() - math.log(_IRRELEVANT)
-        start, is_free = pilot.group(at, is_shifted)
-        at, deviance = pilot.fit_related(start, is_free)
-        units = data.target_scaler
-        common = _common_units(Scaler(units.undo(targets.mean), units.scale * targets.scale), y.shape[1])
-        is_one = bool(start.loadings.shape[1] == 1 and (start.loadings > 0).all())
-        is_one = is_one and pilot.one_function_deviance(start, at, common) < deviance + y.shape[1]
-        covariance = at.output_kernel() * targets.scale * targets.scale[:, None]
-        shifts, bandwidths = at.shifts * inputs.scale, inputs.scale / at.log_scales.exp()
-        return Relations(shifts, bandwidths, covariance, at.noise().sqrt() * targets.scale, is_one)
+    inputs, targets = Scaler.of(moved.cpu().flatten(0, 1)), Scaler.of(data.y.cpu())
+    x, y = (moved.cpu() - inputs.mean) / inputs.scale, targets.apply(data.y.cpu(), torch.float64)
+    weights = RowWeights.from_given(data.weights, y).values[:, 0]
+    used = _choose_columns(x, y, weights)
+    pilot = _Pilot(x[..., used], y, weights)
+    at, _ = _minimise(*pilot.start_unrelated())
+    pilot.merge_neighbours(at)
+    is_shifted = ~two_valued(x[0][:, used]) & learns_shifts
+    if is_shifted.any():
+        is_shifted &= at.log_scales > at.log_scales[is_shifted].max() - math.log(_IRRELEVANT)
+    at, deviance, blocks = pilot.fit_related(at, is_shifted)
+
+    units, is_shared = data.target_scaler, at.loadings.numel() > 0
+    common = _common_units(Scaler(units.undo(targets.mean), units.scale * targets.scale), y.shape[1])
+    shifts, bandwidths = torch.zeros_like(x[:, 0]), torch.full_like(x[0, 0], _UNUSED_BANDWIDTH)
+    shifts[:, used], bandwidths[used] = at.shifts, (-at.log_scales).exp()
+    return Relations(
+        shifts * inputs.scale,
+        bandwidths * inputs.scale,
+        at.output_kernel() * targets.scale * targets.scale[:, None],
+        at.noise().sqrt() * targets.scale,
+        is_shared,
+        is_shared and _one_function_deviance(at, blocks, common) < deviance + y.shape[1],
+    )
+
+
+def _choose_columns(x: Tensor, y: Tensor, weights: Tensor) -> list[int]:
+    """All, unless their bandwidths would fit the noise. Then those that alone explain the most."""
+    most, columns = max(int((~y.isnan()).sum()) // _TARGETS_PER_COLUMN, 2), list(range(x.shape[2]))
+    if len(columns) > most:
+        columns.sort(key=lambda j: _deviance(*_Pilot(x[..., [j]], y, weights).start_unrelated()).item())
+    return sorted(columns[:most])
 
 
 class _Parameters(NamedTuple):
@@ -543,22 +582,30 @@ class _Block(NamedTuple):
         return gram.addmm(members, members.T) + (at.noise()[self.outputs] / self.weights).diag()
 
 
+class _Match(NamedTuple):
+    """The evidence that an output repeats the group of this member, with its likeliest sign and shift."""
+
+    log_odds: float
+    member: int
+    sign: int
+    shift: Tensor
+
+
 class _Pilot:
     """A Gaussian process with a Matérn kernel, on standardised rows and targets."""
 
-    def __init__(self, x: Tensor, y: Tensor, weights: Tensor | None) -> None:
+    def __init__(self, x: Tensor, y: Tensor, weights: Tensor) -> None:
         self._outputs, self._stacks = y.shape[1], list[_Block]()
-        weights = torch.ones_like(y[:, 0]) if weights is None else weights.to(y)
         for i, (inputs, targets) in enumerate(zip(x, y.T, strict=True)):
             whole = _Block(inputs, torch.full((len(y),), i), targets, weights).take(~targets.isnan())
             # Duplicates would pass for targets without noise.
             first = np.unique(torch.column_stack([whole.x, whole.y]).numpy(), return_index=True, axis=0)[1]
             self._stacks.append(whole.take(torch.from_numpy(first)))
 
-    def _blocks(self, at: _Parameters, outputs: Sequence[int]) -> list[_Block]:
+    def _blocks(self, at: _Parameters, outputs: Sequence[int], targets: int = _BLOCK_TARGETS) -> list[_Block]:
         """All their targets if one block holds them. Else blocks about some centres, from dense to wide."""
         width = min(len(outputs), _BLOCK_OUTPUTS)
-        size, longest = _BLOCK_TARGETS // width, max(len(self._stacks[i].y) for i in outputs)
+        size, longest = targets // width, max(len(self._stacks[i].y) for i in outputs)
         count = math.ceil(len(outputs) / width * min(_BLOCKS, 2 * longest / size - 1))
         count = max(count, math.ceil(len(outputs) / width))
         generator, blocks = torch.Generator().manual_seed(0), []
@@ -575,85 +622,115 @@ class _Pilot:
             blocks.append(_Block(*map(torch.cat, zip(*parts, strict=True))))
         return blocks
 
-    def fit_unrelated(self) -> _Parameters:
-        """From the likeliest of some bandwidths, since there may be an optimum for each scale."""
+    def start_unrelated(self) -> tuple[_Parameters, list[_Block]]:
+        """The likeliest of some bandwidths, since there may be an optimum for each scale; and its blocks."""
         x, ones = self._stacks[0].x, self._stacks[0].y.new_ones(self._outputs)
         zeros = x.new_zeros(self._outputs, x.shape[1])
-        shortest = max(len(stack.y) for stack in self._stacks) ** (1 / x.shape[1])
-        starts = [
-            _Parameters(zeros[0] + math.log(scale), zeros, zeros[:, :0], ones, math.log(0.2) * ones)
-            for scale in np.geomspace(0.5, max(shortest / 4, 2), 6) / math.sqrt(x.shape[1])
-        ]
+        rows, columns = max(len(stack.y) for stack in self._stacks), x.shape[1]
+        even = np.geomspace(0.5, max(rows ** (1 / columns) / 4, 2), 6) / math.sqrt(columns)
+        scales = [zeros[0] + scale for scale in even]
+        if columns > 1:  # One column may hold fine detail that all together would blur.
+            scales += [*scales[0] / 2 + 4 * torch.eye(columns).to(x)]
+        starts = [_Parameters(each.log(), zeros, zeros[:, :0], ones, math.log(0.2) * ones) for each in scales]
         blocks = self._blocks(starts[0], range(self._outputs))
         blocks = [block.take(block.outputs == i) for block in blocks for i in block.outputs.unique()]
-        return _minimise(min(starts, key=lambda at: _deviance(at, blocks).item()), blocks, zeros)[0]
+        return min(starts, key=lambda at: _deviance(at, blocks).item()), blocks
 
-    def group(self, at: _Parameters, is_shifted: Tensor) -> tuple[_Parameters, Tensor]:
-        """A start for related outputs, and a mask of the shifts that are free. A group's first has none.
+    def merge_neighbours(self, at: _Parameters) -> None:
+        """Where a block cannot hold all rows, close ones become their mean. So more rows still tell more."""
+        if max(len(stack.y) for stack in self._stacks) * min(self._outputs, _BLOCK_OUTPUTS) <= _BLOCK_TARGETS:
+            return
+        for i, stack in enumerate(self._stacks):
+            cells = np.unique((stack.points(at) / _CELL).round().numpy(), return_inverse=True, axis=0)[1]
+            weighted = (
+                torch.column_stack([stack.x, stack.y, torch.ones_like(stack.y)]) * stack.weights[:, None]
+            )
+            sums = torch.zeros_like(weighted[: cells.max() + 1])
+            sums.index_add_(0, torch.from_numpy(cells.ravel()), weighted)
+            means = sums / sums[:, -1:]
+            self._stacks[i] = _Block(means[:, :-2], stack.outputs[: len(sums)], means[:, -2], sums[:, -1])
 
-        Each output in turn joins the group that it fits best. A second round lets it see the later ones.
+    def group(self, at: _Parameters, labels: Tensor, is_shifted: Tensor) -> tuple[_Parameters, Tensor]:
+        """Move each output in turn to the group and the shift that fit it best. Return a start and labels.
+
+        An output with a negative label has no group yet. The first of each group ends without a shift.
         """
-        tried, outputs = _shifts_to_try(at, is_shifted), range(self._outputs)
-        labels, signs, sizes = torch.arange(self._outputs), torch.ones_like(at.own), at.own.abs()
+        at, labels = at._replace(shifts=at.shifts.clone()), labels.clone()
+        sizes = at.output_kernel().diagonal().sqrt().copysign(at.loadings.sum(1))
 
-        def grouped() -> _Parameters:
-            loadings = (labels[:, None] == labels.unique()) * (signs * sizes)[:, None]
-            return at._replace(loadings=loadings * _CORRELATION**0.5, own=sizes * (1 - _CORRELATION) ** 0.5)
+        def grouped(correlation: float) -> _Parameters:
+            loadings = (labels[:, None] == labels.unique()) * sizes[:, None]
+            return at._replace(loadings=loadings * correlation**0.5, own=sizes * (1 - correlation) ** 0.5)
 
-        for turn, i in enumerate([*outputs, *(outputs if self._outputs > 2 else ())]):
-            groups: dict[int, list[int]] = {}
-            for other in outputs[:turn]:
-                if other != i:
-                    groups.setdefault(int(labels[other]), []).append(other)
-            best, labels[i], signs[i] = math.log(_LEAST_ODDS), self._outputs + turn, 1
-            at.shifts[i] = 0
-            largest = sorted(groups.items(), key=lambda pair: (len(pair[1]), pair[1][-1]))[-_REFERENCES:]
-            found = None
-            for label, members in largest:
-                nearest = sorted(members, key=lambda other: abs(other - i))[:_REFERENCES]
-                shifts = tried + at.shifts[nearest[0]]
-                blocks = self._blocks(at, [i, *nearest])
-                odds = sum(_log_odds(grouped(), block, i, shifts, signs * sizes) for block in blocks)
-                odds = odds + sizes.new_tensor([[1 - _NEGATIVE], [_NEGATIVE]]).log() - math.log(len(shifts))
-                if (total := odds.logsumexp((0, 1)).item()) > best:
-                    is_negative, place = divmod(int(odds.argmax()), len(shifts))
-                    best, found = total, (label, 1 - 2 * is_negative, shifts[place])
-            if found:
-                labels[i], signs[i], at.shifts[i] = found
-        firsts = (labels[:, None] == labels).long().argmax(1)
-        at = at._replace(shifts=at.shifts - at.shifts[firsts])
-        start = grouped()
-        is_shared = start.loadings.count_nonzero(0) > 1
-        own = start.own.where(start.loadings[:, is_shared].any(1), sizes)
-        is_free = (firsts != torch.arange(self._outputs))[:, None] & is_shifted
-        return start._replace(loadings=start.loadings[:, is_shared], own=own), is_free
+        for i in range(self._outputs):
+            labels[i], sizes[i], at.shifts[i] = labels.max() + 1, sizes[i].abs(), 0
+            groups = [(labels == label).nonzero()[:, 0] for label in labels.unique()[:-1] if label >= 0]
+            groups.sort(key=lambda members: (-len(members), int((members - i).abs().min())))
+            models = [grouped(correlation) for correlation in _CORRELATIONS]
+            matches = [self._match(models, i, members, is_shifted) for members in groups[:_REFERENCES]]
+            best = max(matches, key=lambda match: match.log_odds, default=None)
+            if best and best.log_odds > math.log(_LEAST_ODDS):
+                labels[i], sizes[i], at.shifts[i] = labels[best.member], best.sign * sizes[i], best.shift
+        start = grouped(max(_CORRELATIONS))
+        loadings = start.loadings[:, start.loadings.count_nonzero(0) > 1]
+        shifts, own = at.shifts - at.shifts[_firsts(labels)], start.own.where(loadings.any(1), sizes)
+        return start._replace(shifts=shifts, loadings=loadings, own=own), labels
 
-    def fit_related(self, start: _Parameters, is_free: Tensor) -> tuple[_Parameters, float]:
-        blocks = self._blocks(start, range(self._outputs))
-        best, deviance = _minimise(start, blocks, is_free)
+    def _match(
+        self, models: Sequence[_Parameters], output: int, members: Tensor, is_shifted: Tensor
+    ) -> _Match:
+        """Compare an output with a group's nearest members, and its first, lest a chain slip a period."""
+        at, distances = models[0], (members - output).abs() * (members != members[0])
+        references = members[distances.argsort(stable=True)[:_REFERENCES]].tolist()
+        shifts = _shifts_to_try(at, is_shifted) + at.shifts[members].mean(0)
+        blocks = self._blocks(at, [output, *references], _SEARCH_TARGETS)
+        odds = torch.stack([_log_odds(models, block, output, shifts) for block in blocks]).sum(0).logsumexp(0)
+        odds += (odds.new_tensor([[1 - _NEGATIVE], [_NEGATIVE]]) / len(shifts) / len(models)).log()
+        is_negative, place = divmod(int(odds.argmax()), len(shifts))
+        return _Match(odds.logsumexp((0, 1)).item(), references[0], 1 - 2 * is_negative, shifts[place])
+
+    def fit_related(self, at: _Parameters, is_shifted: Tensor) -> tuple[_Parameters, float, list[_Block]]:
+        """Also return the deviance and its blocks.
+
+        Outputs together show finer detail than one alone, so they are grouped again after a first fit.
+        """
+        labels = torch.full((self._outputs,), -1)
+        for _ in range(2):
+            start, labels = self.group(at, labels, is_shifted)
+            is_free = (_firsts(labels) != torch.arange(self._outputs))[:, None] & is_shifted
+            blocks = self._blocks(start, range(self._outputs))
+            at, deviance = _minimise(start, blocks, is_free)
         price = self._outputs * math.log(sum(len(block.y) for block in blocks) / self._outputs)
         generator = torch.Generator().manual_seed(0)
-        for _ in range(min(_FURTHER_FACTORS, self._outputs - 1 - best.loadings.shape[1])):
-            further = 0.3 * best.own * torch.randn(self._outputs, generator=generator, dtype=best.own.dtype)
-            wider = best._replace(loadings=torch.column_stack([best.loadings, further]))
+        for _ in range(min(_FURTHER_FACTORS, self._outputs - 1 - at.loadings.shape[1])):
+            if (at.own.square() < _NEGLIGIBLE * at.noise()).all():
+                break
+            further = 0.3 * at.own * torch.randn(self._outputs, generator=generator, dtype=at.own.dtype)
+            wider = at._replace(loadings=torch.column_stack([at.loadings, further]))
             wider, lower = _minimise(wider, blocks, is_free)
             if lower > deviance - price:
                 break
-            best, deviance = wider, lower
-        return best, deviance
+            at, deviance = wider, lower
+        return at, deviance, blocks
 
-    def one_function_deviance(self, start: _Parameters, at: _Parameters, units: Scaler) -> float:
-        """On the blocks of `fit_related`, if all have one function, level and noise in these units."""
-        blocks, jacobian = [], 0.0
-        for block in self._blocks(start, range(self._outputs)):
-            mean, scale = units.mean[block.outputs], units.scale[block.outputs]
-            x, y = block.x - at.shifts[block.outputs], (block.y - mean) / scale
-            blocks.append(_Block(x, torch.zeros_like(block.outputs), y, block.weights))
-            jacobian += 2 * scale.log().sum().item()
-        size = (at.output_kernel().diagonal().sqrt() / units.scale).mean(0, keepdim=True)
-        noise = (at.log_noise.exp() / units.scale.square()).mean(0, keepdim=True)
-        one = _Parameters(at.log_scales, 0 * at.shifts[:1], at.loadings[:1, :0], size, noise.log())
-        return _deviance(one, blocks).item() + jacobian + at.shifts.square().sum().item()
+
+def _firsts(labels: Tensor) -> Tensor:
+    """For each output, the first of its group."""
+    return (labels[:, None] == labels).long().argmax(1)
+
+
+def _one_function_deviance(at: _Parameters, blocks: Sequence[_Block], units: Scaler) -> float:
+    """If all outputs have one function, level and noise in these units."""
+    stacks, jacobian = [], 0.0
+    for block in blocks:
+        mean, scale = units.mean[block.outputs], units.scale[block.outputs]
+        x, y = block.x - at.shifts[block.outputs], (block.y - mean) / scale
+        stacks.append(_Block(x, torch.zeros_like(block.outputs), y, block.weights))
+        jacobian += 2 * scale.log().sum().item()
+    size = (at.output_kernel().diagonal().sqrt() / units.scale).mean(0, keepdim=True)
+    noise = (at.log_noise.exp() / units.scale.square()).mean(0, keepdim=True)
+    one = _Parameters(at.log_scales, 0 * at.shifts[:1], at.loadings[:1, :0], size, noise.log())
+    return _deviance(one, stacks).item() + jacobian + at.shifts.square().sum().item()
 
 
 def _shifts_to_try(at: _Parameters, is_shifted: Tensor) -> Tensor:
@@ -667,20 +744,24 @@ def _shifts_to_try(at: _Parameters, is_shifted: Tensor) -> Tensor:
     return tried * at.reach()
 
 
-def _log_odds(at: _Parameters, block: _Block, output: int, shifts: Tensor, loadings: Tensor) -> Tensor:
-    """(2 signs, shifts): how much likelier the block's other outputs make the targets of this one."""
+def _log_odds(models: Sequence[_Parameters], block: _Block, output: int, shifts: Tensor) -> Tensor:
+    """(models, 2 signs, shifts): how much likelier the block's other outputs make this one, if it joins them.
+
+    In the models it is a group of its own. They differ only in L.
+    """
     own, others = block.take(block.outputs == output), block.take(block.outputs != output)
-    points = (own.x - shifts[:, None]) * at.log_scales.exp()
-    cross = Matern(1.0)(points.flatten(0, 1), others.points(at))
-    cross *= _CORRELATION * loadings[output] * loadings[others.outputs]
-    lower, alone = torch.linalg.cholesky(others.covariance(at)), own.covariance(at)
-    whitened = torch.linalg.solve_triangular(lower, torch.cat([others.y[None], cross]).T, upper=False).T
-    images = whitened[1:].unflatten(0, points.shape[:2])
-    means = images @ whitened[0]
-    residuals = torch.stack([own.y - means, own.y + means], 2)
-    return (
-        _normal_deviance(alone, own.y[:, None]) - _normal_deviance(alone - images @ images.mT, residuals)
-    ).T / 2
+    points, found = (own.x - shifts[:, None]) * models[0].log_scales.exp(), []
+    gram = Matern(1.0)(points.flatten(0, 1), others.points(models[0]))
+    for at in models:
+        loadings = at.loadings.sum(1)
+        cross = gram * (loadings[output] * loadings[others.outputs])
+        lower, alone = torch.linalg.cholesky(others.covariance(at)), own.covariance(at)
+        whitened = torch.linalg.solve_triangular(lower, torch.cat([others.y[None], cross]).T, upper=False).T
+        images = whitened[1:].unflatten(0, points.shape[:2])
+        means = images @ whitened[0]
+        joined = _normal_deviance(alone - images @ images.mT, torch.stack([own.y - means, own.y + means], 2))
+        found.append((_normal_deviance(alone, own.y[:, None]) - joined).T / 2)
+    return torch.stack(found)
 
 
 def _normal_deviance(covariance: Tensor, residuals: Tensor) -> Tensor:
@@ -698,7 +779,9 @@ def _deviance(at: _Parameters, blocks: Sequence[_Block]) -> Tensor:
     return sum((_normal_deviance(block.covariance(at), block.y[:, None])[0] for block in blocks), total)
 
 
-def _minimise(start: _Parameters, blocks: Sequence[_Block], is_free: Tensor) -> tuple[_Parameters, float]:
+def _minimise(
+    start: _Parameters, blocks: Sequence[_Block], is_free: Tensor | bool = False
+) -> tuple[_Parameters, float]:
     """The nearest optimum and its deviance."""
     from scipy.optimize import minimize  # Torch's optimisers take seconds to import.
 

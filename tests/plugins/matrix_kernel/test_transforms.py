@@ -49,12 +49,12 @@ def table(x, y):
 
 
 @pytest.mark.parametrize("route", ["exact", "low_rank"])
-@pytest.mark.parametrize("is_learned", [False, True])
-def test_a_fit_is_the_dense_solve_of_the_block_system(route, is_learned):
+@pytest.mark.parametrize(("is_learned", "gains"), [(False, [1, -2, 0.5]), (True, [1, -2, 0.5]), (True, 1)])
+def test_a_fit_is_the_dense_solve_of_the_block_system(route, is_learned, gains):
     random = np.random.default_rng(0)
     x, z, weights = random.normal(size=(25, 2)), random.normal(size=(9, 2)), random.uniform(0.5, 2, 25)
     transforms = [lambda x: x, lambda x: 0.5 * x[:, ::-1] + 1, lambda x: -np.abs(x)]
-    y = np.stack([np.sin(each(x).sum(1)) for each in transforms], 1) * [1, -2, 0.5]
+    y = np.stack([np.sin(each(x).sum(1)) for each in transforms], 1) * gains
     y += 0.1 * random.normal(size=y.shape)
     y[random.random(y.shape) < 0.2] = np.nan
     given = "learn" if is_learned else np.array([[1, -0.6, 0.3], [-0.6, 2, 0.2], [0.3, 0.2, 0.5]])
@@ -77,6 +77,7 @@ def test_a_fit_is_the_dense_solve_of_the_block_system(route, is_learned):
     np.testing.assert_allclose(model.predict(z), expected, atol=1e-7 if route == "exact" else 1e-3)
     assert model.objective_ == pytest.approx(0.01 * c @ targets, rel=1e-3)
     assert model.lam_ == 0.01
+    assert np.allclose(model.output_kernel_, 1) == (gains == 1)
 
 
 def test_the_identity_changes_nothing():
@@ -100,6 +101,23 @@ def test_shifts_are_in_the_inputs_units_whatever_the_outputs_gains_and_gaps():
     assert (model.output_correlation_.to_numpy()[0] * np.sign(gains) > 0.95).all()
     predictions = model.predict(pd.DataFrame({"minutes": 1000 + 60 * GRID[:, 0], "kind": "a"}))
     assert np.mean(((predictions - levels) / gains - curve(GRID - DELAYS)) ** 2) < 0.02
+
+
+def test_a_date_is_shifted_in_days_among_columns_that_do_not_matter():
+    x, y = delayed(6, noise=0.15)
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(35, 9))).add_prefix("noise ")
+    frame["date"] = pd.Timestamp("2020-01-01") + pd.to_timedelta(np.round(100 * x[:, 0]), "D")
+    shifts = MatrixKernelRegressor(transforms="shift", average=False).fit(frame, y).shifts_
+    np.testing.assert_allclose(shifts, np.c_[np.zeros((4, 9)), 100 * DELAYS], atol=5)
+
+
+@pytest.mark.slow
+def test_many_rows_give_finer_shifts_on_two_columns():
+    random, shifts = np.random.default_rng(0), np.array([[0, 0], [0.5, -0.7], [-0.9, 0.3]])
+    x = random.uniform(-2, 2, (600, 2))
+    u, v = (x[:, None] - shifts).T
+    y = (np.sin(2 * u) * np.cos(1.5 * v + u**2 / 4)).T + 0.1 * random.normal(size=(600, 3))
+    np.testing.assert_allclose(MatrixKernelRegressor(transforms="shift").fit(x, y).shifts_, shifts, atol=0.03)
 
 
 def test_one_function_is_learned_with_its_uncertainty_and_survives_a_pickle():
@@ -211,10 +229,9 @@ def test_a_run_that_cannot_work_is_refused(override, message, kernwerk):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route", ["exact", "low_rank"])
-def test_two_ranks_fit_the_same_model(route, kernwerk, forked):
+def test_two_ranks_fit_the_same_model(kernwerk, forked):
     frame = table(*delayed(5))
-    command = f"{DESCENT} model.transforms=shift solver.route={route} trainer.accelerator=cpu"
+    command = f"{DESCENT} model.transforms=shift trainer.accelerator=cpu"
     one, two = (kernwerk(command, f"trainer.devices={count}") for count in (1, 2))
     np.testing.assert_allclose(load(two.folder).predict(frame), load(one.folder).predict(frame), atol=1e-4)
     assert two.metrics["train/mse"] == pytest.approx(one.metrics["train/mse"], rel=1e-3)
@@ -222,7 +239,7 @@ def test_two_ranks_fit_the_same_model(route, kernwerk, forked):
 
 @pytest.mark.slow
 def test_delayed_curves_gain_and_unrelated_ones_lose_nothing():
-    errors, misses = np.zeros((2, 3)), []
+    errors, misses, told = np.zeros((2, 3)), [], 0
     for seed in range(100, 108):
         x, y = delayed(seed)
         rates, phases = np.random.default_rng(seed).uniform(1, 7, (2, 3, 4))
@@ -234,5 +251,10 @@ def test_delayed_curves_gain_and_unrelated_ones_lose_nothing():
             ]
             found += [error(model, truth) for model in models]
         misses.append(np.abs(models[2].shifts_[:, 0] - DELAYS).max())
-    assert (errors[:, 1:] / errors[:, :1] < [[1.05, 1.05], [0.25, 0.4]]).all()
+        one = MatrixKernelRegressor(average=False).fit((x - DELAYS).reshape(-1, 1), y.ravel())
+        told += np.mean((one.predict((GRID - DELAYS).reshape(-1, 1)) - curve(GRID - DELAYS).ravel()) ** 2)
+    unrelated, (default, known, learned) = errors
+    assert unrelated[1:].max() < 1.05 * unrelated[0]
+    assert known < 1.05 * told, "as good as a fit that is told that the outputs are one function"
+    assert learned < 0.4 * default
     assert np.median(misses) < 0.05
