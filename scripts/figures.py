@@ -105,7 +105,7 @@ def air(docs: Path, *overrides: str) -> pd.DataFrame:
     save(
         docs,
         "air-coverage",
-        Bars("Coverage", "% of the targets inside 90% intervals", coverage.round().to_dict()),
+        Bars("Coverage", "% of the targets inside 90% intervals", coverage.to_dict()),
     )
     errors = errors_of("runs/air")
     save_bars(docs, "air-errors", errors, "mean squared error")
@@ -121,12 +121,12 @@ def concrete(docs: Path) -> pd.Series:
     save_bars(docs, "concrete-importances", names["importances"], IMPORTANCE)
     water = names["candidates"]["water"].tolist()
     chances = {
-        "slump ≥ 15 cm": (names["slump"] >= 15).mean(axis=0),
-        "strength ≥ 40 MPa": (names["strength"] >= 40).mean(axis=0),
+        "slump": (names["slump"] >= 15).mean(axis=0),
+        "strength": (names["strength"] >= 40).mean(axis=0),
         "both": names["chance"],
     }
     curves = {name: (water, chance.tolist()) for name, chance in chances.items()}
-    save(docs, "concrete-water", Lines("Water", "water, kg/m³", "chance", curves))
+    save(docs, "concrete-water", Lines("Water", "water, kg/m³", "chance of meeting the requirement", curves))
     return pd.Series(names["chance"], water)
 
 
