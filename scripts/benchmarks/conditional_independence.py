@@ -118,6 +118,9 @@ CASES: dict[str, Case] = {
     "hard: a threefold product, 4 columns": partial(hard, 4, lambda z: z[0] * z[1] * z[2]),
     "hard: a slanted jump, 3 columns": partial(hard, 3, lambda z: 2.0 * (z[0] + z[1] > 0)),
     "hard, unseen: a tariff, 4 columns": partial(hard, 4, tariff),
+    "hard: a jump at a circle, 3 columns": partial(
+        hard, 3, lambda z: 2.0 * (np.hypot(*z[:2]) > 1.2) + z[2] / 2
+    ),
 }
 LINKS: dict[str, Link] = {
     "Linear": lambda a, e, strength: e + strength * a,

@@ -69,6 +69,13 @@ def test_a_common_cause_that_jumps_or_interacts_is_no_link(cause):
     assert hsic_test(x, y + a / 4, given=given).p_value < 0.001
 
 
+def test_a_jump_along_a_slanted_edge_is_no_link():
+    *z, a, b = noise(5, 2000)
+    cause, given = 3.0 * (z[0] + z[1] > 0), np.transpose(z)
+    assert hsic_test(cause + a / 2, cause + b / 2, given=given).p_value > 0.01
+    assert hsic_test(cause + a / 2, cause + b / 2 + a / 10, given=given).p_value < 0.001
+
+
 def test_rare_events_that_never_coincide_are_no_evidence():
     x, y, z = np.zeros(400), np.zeros(400), noise(1, 400)[0]
     x[::20], y[1::20] = 1, 1  # Chance gives one coincidence.

@@ -64,9 +64,18 @@ _SHARES = {
 @torch.inference_mode(False)  # The regression takes a gradient.
 @torch.no_grad()
 def conditional_test(
-    x: Side, y: Side, given: Side, kernels: Sequence[Kernel | None], rank: int | None, checks_order: bool
+    x: Side,
+    y: Side,
+    given: Side,
+    kernels: Sequence[Kernel | None],
+    rank: int | None,
+    checks_order: bool,
+    may_trim: bool = True,
 ) -> tuple[float, float, tuple[str, str]]:
-    """The statistic, the p-value, and the scalings of x and y."""
+    """The statistic, the p-value, and the scalings of x and y.
+
+    With `may_trim`, the rows along a jump that the regression cannot follow are left out.
+    """
     if (n := len(x.codes)) < _MIN_ROWS:
         raise KernwerkError(f"A test with given needs at least {_MIN_ROWS} rows, not {n}.")
     resolve_kernels(*kernels)  # Validates them.
@@ -82,6 +91,10 @@ def conditional_test(
 
     basis = Basis.of(z, given.amounts.shape[1], (x_rows, y_rows))
     means = basis.fit((x_rows, y_rows))
+    if may_trim and (at_edge := basis.near_an_edge(means)) is not None:
+        kept = np.flatnonzero(~at_edge.numpy())
+        x, y, given = (Side(side.amounts[kept], side.codes[kept]) for side in (x, y, given))
+        return conditional_test(x, y, given, kernels, rank, checks_order, may_trim=False)
     if misses := basis.misses(means.residuals):
         basis = basis.finer()
         means = basis.fit((x_rows, y_rows))

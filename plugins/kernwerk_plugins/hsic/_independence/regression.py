@@ -13,6 +13,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from kernwerk import check_memory
 from kernwerk.utils import permutation
@@ -35,6 +36,9 @@ _PAIRS, _MAX_SURFACE, _JUMPS = 3, 40, 8
 _SMOOTHEST = (1, 0.7, 0.5)
 # So many columns of each side lead the search for pairs and jumps.
 _SEARCHED = 3
+# The share of the rows that count as steep, and the fewest that tell of an edge. They do so if the
+# correlation of their residuals exceeds the others' by so many standard errors.
+_STEEP, _MIN_STEEP, _AGREEING = 0.2, 10, 1.5
 # MacKay's updates. The variances need only be right within a factor of two.
 _UPDATES = 8
 # The rows at which a fit's slopes are taken, and among which landmarks are chosen.
@@ -143,16 +147,36 @@ class Basis:
         whitened = torch.linalg.solve_triangular(factor.T, self._values * roots, upper=True, left=False)
         return torch.cat([whitened, whitened.new_full((n, 1), n**-0.5)], 1)
 
+    def _slopes(self, rows: Tensor, *coefficients: Tensor) -> list[Tensor]:
+        """The (n, d) gradients of fits, each with (functions,) coefficients, or with its own for each row."""
+        with torch.enable_grad():
+            values = self._at(rows := rows.clone().requires_grad_())
+            return [torch.autograd.grad(values, rows, c.expand_as(values), True)[0] for c in coefficients]
+
     def _steepest_directions(self, sides: Sequence[Tensor]) -> Tensor:
         """(d, e), a root of the mean outer product of a fit's gradients, with the steepest column first."""
         coefficients, sample = self.fit(sides).coefficients, _sample_of(self._rows)
         # Random signs mix the targets, so that one backward pass serves all.
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (len(sample), coefficients.shape[1]))
-        weights = torch.from_numpy(signs) @ coefficients.T
-        with torch.enable_grad():
-            (slopes,) = torch.autograd.grad(self._at(sample.requires_grad_()), sample, weights)
+        (slopes,) = self._slopes(sample, torch.from_numpy(signs) @ coefficients.T)
         _, sizes, axes = torch.linalg.svd(slopes, full_matrices=False)
         return axes.T * sizes
+
+    def near_an_edge(self, fit: Fit) -> Tensor | None:
+        """A mask of the steepest rows, if the two sides' residuals agree more there than elsewhere.
+
+        That is the mark of a jump along a slanted or curved edge, which the basis can only blur.
+        """
+        firsts = fit.coefficients.T[[0, fit.residuals[0].shape[1]]]
+        slopes = torch.cat([torch.cat(self._slopes(part, *firsts), 1) for part in self._rows.split(4096)])
+        steepness = (slopes - slopes.median(0).values).norm(dim=1)
+        is_steep = steepness > steepness.kthvalue(math.ceil((1 - _STEEP) * len(slopes))).values
+        if (count := int(is_steep.sum())) < _MIN_STEEP:
+            return None
+        x, y = (side[:, :_SEARCHED] for side in fit.residuals)
+        steep, flat = (normalize(x[own], dim=0).T @ normalize(y[own], dim=0) for own in (is_steep, ~is_steep))
+        standard_errors = ((steep - flat) * steep.sign()).max() * math.sqrt(count * (1 - _STEEP))
+        return is_steep if standard_errors > _AGREEING else None
 
     def misses(self, residuals: Sequence[Tensor]) -> bool:
         """Whether neighbouring rows have like residuals on every side. Missing one side only does no harm."""
