@@ -109,7 +109,8 @@ ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 
 ISO = r"[0-9]{4}-[0-9]{2}-[0-9]{2}(?:[T ](?:[01][0-9]|2[0-3])(?::[0-9]{2}(?::[0-9]{2}(?:\.[0-9]+)?)?)?)?"
 _TIME_OF_DAY = "([01]?[0-9]|2[0-4]):[0-9:.]*"
-_PIVOT = 69  # As in POSIX: 68 is 2068, and 69 is 1969.
+FIRST_YEAR = 1969  # As in POSIX: 68 is 2068, and 69 is 1969.
+_CAPS_AND_CODES = ("99", "100", "999")
 _TELLING_DAYS = 7  # So many are in order by chance once in 2,520 times.
 
 TEXT = pa.large_string()
@@ -286,6 +287,15 @@ class NumberCells:
             cell for mark in ".," for cell in cells.filter(pc.match_substring(cells, mark))[:1].to_pylist()
         ]
 
+    def may_be_thousands(self) -> bool:
+        """Whether whole numbers tower over those with a mark, as 980 does if 1.234 is a fraction."""
+        is_whole = matches(self.bare, "[1-9][0-9]{1,2}") & ~among(self.bare, _CAPS_AND_CODES)
+        if not is_whole.any():
+            return False
+        marked = self.plain(".").filter(matches(self.bare, AMBIGUOUS_NUMBER))
+        sizes = (np.median(np.abs(as_numbers(each, False))) for each in (self.bare.filter(is_whole), marked))
+        return bool(next(sizes) > 3 * next(sizes))
+
     def plain(self, decimal: str) -> pa.Array:
         """The cells as Python writes numbers."""
         digits = pc.replace_substring_regex(self.bare, rf"^\+|[ '{OTHER_MARK[decimal]}]", "")
@@ -320,7 +330,8 @@ class Dates:
             order: np.array([_parse_day(day, order) for day in days], "datetime64[D]") for order in ORDERS
         }
         self.mark = "." if any(re.match(r"\d+\. ?\d+\.", day) for day in days) else "/"
-        self.has_short_years = not all(re.search(r"\d{4}", day) for day in days)
+        #: Which of those days have a year of two digits.
+        self.is_short = np.array([not re.search(r"\d{4}", day) for day in days], bool)
 
     def orders(self) -> list[str]:
         """The orders that make dates of all cells, and that their pattern does not rule out."""
@@ -348,7 +359,7 @@ class Dates:
         differ &= ~(np.isnat(a) | np.isnat(b)) | (not both)
         return self.parts[0].dictionary[differ.argmax()].as_py() if self.parts and differ.any() else None
 
-    def parse(self, order: str) -> tuple[pd.DatetimeIndex, pd.TimedeltaIndex]:
+    def parse(self, order: str, first_year: int) -> tuple[pd.DatetimeIndex, pd.TimedeltaIndex]:
         """The clock's time and its offset from UTC. A day that needs another order gets it."""
         if not self.parts:
             clock = pd.to_datetime(np.asarray(self.cells), format="ISO8601", errors="coerce")
@@ -356,11 +367,17 @@ class Dates:
         days = self.days[order]
         for other in ("dmy", "mdy"):
             days = np.where(np.isnat(days), self.days[other], days)
+        months, centuries = days.astype("datetime64[M]"), (years_of(days) - first_year) // 100
+        days = np.where(self.is_short & ~np.isnat(days), months - 1200 * centuries + (days - months), days)
         times, offsets = (
             np.array([*map(read, part.dictionary.to_pylist())], "timedelta64[us]")[part.indices.to_numpy()]
             for read, part in zip((_parse_time, _parse_offset), self.parts[1:], strict=True)
         )
         return pd.DatetimeIndex(days[self.parts[0].indices.to_numpy()] + times), pd.TimedeltaIndex(offsets)
+
+
+def years_of(days: np.ndarray) -> np.ndarray:
+    return days.astype("datetime64[Y]").astype(np.int64) + 1970
 
 
 def _parse_day(text: str, order: str) -> date | None:
@@ -379,8 +396,8 @@ def _parse_day(text: str, order: str) -> date | None:
             order = "ymd" if len(numbers[0]) == 4 else order
             day, month, digits = (numbers[order.index(part)] for part in "dmy")
         if len(digits) in (2, 4):
-            century = 0 if len(digits) == 4 else 1900 if int(digits) >= _PIVOT else 2000
-            return date(century + int(digits), int(month), int(day))
+            year = int(digits) if len(digits) == 4 else FIRST_YEAR + (int(digits) - FIRST_YEAR) % 100
+            return date(year, int(month), int(day))
     return None
 
 

@@ -2,24 +2,22 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from decimal import ROUND_CEILING, ROUND_FLOOR
+from decimal import Context as Precision
 
 import numpy as np
 import pandas as pd
 
-from kernwerk._tables.cells import (
-    TypedColumn,
-)
-from kernwerk._tables.context import (
-    NO_CODES,
-    Context,
-    listing,
-)
+from kernwerk._tables.cells import TypedColumn
+from kernwerk._tables.context import NO_CODES, Context, listing
 
 _NINES = (99, 99.9, 99.99, 999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 999999, 9999999, 99999999)
 _SUSPECTS = {*_NINES, *(-code for code in _NINES), -200, -888, -8888, -32767, -32768}
+# In a later file, a code lies so many spans below or above the training numbers. Prices and counts do grow.
+_SPANS_BELOW, _SPANS_ABOVE = 3, 30
 
 
 def infer_codes(columns: dict[str, TypedColumn], context: Context) -> None:
@@ -40,6 +38,32 @@ def infer_codes(columns: dict[str, TypedColumn], context: Context) -> None:
             advice = f"They are read as missing. To keep those numbers, set data.missing={{{example}:[]}}."
         where = "; ".join(f"{code} in {listing(holders[code])}" for code in sorted(holders))
         context.warnings.append(f"These look like a code for missing values: {where}. {advice}")
+
+
+def bounds_of(cells: pd.Series) -> tuple[float, ...]:
+    """For `ColumnFormat.bounds`. Only finite numbers that vary have any."""
+    if cells.dtype.kind not in "iuf":
+        return ()
+    low, high = (float(each.reduce(cells.to_numpy())) for each in (np.fmin, np.fmax))
+    if not -math.inf < low < high < math.inf:
+        return ()
+    ends = zip((low, high), (ROUND_FLOOR, ROUND_CEILING), strict=True)
+    return tuple(float(Precision(1, rounding).create_decimal(repr(end))) for end, rounding in ends)
+
+
+def mask_new_codes(context: Context, name: str, cells: pd.Series, bounds: Sequence[float]) -> pd.Series:
+    """Codes that training did not have. Its numbers alone decide, so that no row depends on another."""
+    (low, high), values = bounds, cells.to_numpy()
+    is_far = (values < low - _SPANS_BELOW * (high - low)) | ((values <= -999) & (low >= 0))
+    is_far |= values > max(high + _SPANS_ABOVE * (high - low), 100)
+    if not is_far.any() or not (is_code := is_far & is_coded(cells, map(str, _SUSPECTS))).any():
+        return cells
+    context.warn(
+        name,
+        f"has {values[is_code][0]:.10g}, far from all numbers in training. It is taken as a code for missing "
+        f"values. To keep it, set data.missing={{{name}:[]}}.",
+    )
+    return cells.mask(is_code)
 
 
 def _find_codes(columns: dict[str, TypedColumn], context: Context) -> dict[str, set[str]]:

@@ -117,6 +117,10 @@ class ColumnFormat:
     order: str | None = None
     #: The time zone whose clock the times followed.
     zone: str | None = None
+    #: The first of the hundred years that two digits stand for.
+    first_year: int | None = None
+    #: The least and the greatest number, rounded outwards to one digit so that they are no row's.
+    bounds: Sequence[float] = ()
 
     def contradicts(self, other: "ColumnFormat") -> bool:
         """Whether the same text means another date or number under the other format."""

@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import date
 from itertools import filterfalse
 from typing import Any, Literal
 
@@ -21,6 +22,7 @@ from kernwerk._storage.upgrade import FORMAT_2
 from kernwerk._tables.cells import (
     BOOLEANS,
     DURATION,
+    FIRST_YEAR,
     FLAGGED,
     ISO,
     ORDERS,
@@ -42,11 +44,13 @@ from kernwerk._tables.cells import (
     matches,
     number_pattern,
     trim,
+    years_of,
 )
-from kernwerk._tables.codes import is_coded
+from kernwerk._tables.codes import bounds_of, is_coded, mask_new_codes
 from kernwerk._tables.columns import find_columns
 from kernwerk._tables.context import (
     AMBIGUOUS_NUMBER,
+    NO_CODES,
     OTHER_MARK,
     ColumnFormat,
     Context,
@@ -68,6 +72,13 @@ _PLAIN, _AMBIGUOUS = re.compile(r"-?\d+([.,]\d*)?([eE][-+]?\d+)?"), re.compile(A
 _ISO = re.compile(ISO)
 _EIGHTY = {"whole": 80, "fraction": 0.8}
 _SCALE_SLACK = 3
+# Training numbers up to the first size are likely fractions, and those beyond the second are not.
+_MAX_FRACTION, _MAX_RATIO = 2, 10
+_SAME_SIGNS = {"EUR": "€", "GBP": "£", "USD": "$", "US$": "$", "A$": "$", "C$": "$"}
+
+_BIRTH_NAME = re.compile(r"(?i)birth|(?<![a-z])(born|dob)(?![a-z])|geburt|geboren|naissance|nacimiento")
+# A column of two-digit years that begins in this year or later lies in the past.
+_LIKELY_YEAR = 1940
 
 _DATE_NAME = re.compile(
     r"(?i)(^|[\W_]|(?-i:(?<=[a-z])(?=[A-Z])))(date(time)?|datum|fecha|timestamp|day|tag|jour|d[ií]a)($|[\W_])"
@@ -219,10 +230,14 @@ def _convert_column(context: Context, name: str, column: Column) -> TypedColumn:
     if coded.any():
         cells = cells.mask(coded)
         context.shared["Numbers that equal a code in data.missing are read as missing in {}."].add(name)
+    if known and known.bounds and NO_CODES not in codes and cells.dtype.kind in "iuf":
+        cells = mask_new_codes(context, name, cells, known.bounds)
     if not known and cells.dtype.kind in "iuf":
         _warn_of_serial_days(context, name, cells)
     elif known and known.percent and not found.sign and cells.dtype.kind in "iuf":
         _check_scale(context, name, cells, known)
+    elif context.is_first and found.kind == "date":
+        found = replace(found, first_year=_first_year_for_later(name, typed))
     return TypedColumn(cells, replace(found, missing=tuple(sorted({*codes, *found.missing}))))
 
 
@@ -300,7 +315,9 @@ def _choose_decimal(context: Context, name: str, numbers: NumberCells, known: Co
     elif not shown:
         is_english = "." in example or "$" in numbers.signs or matches(numbers.bare, "-?[0-9]{1,3}").any()
         is_fraction = "." in example and context.sep != ";" and not context.decimals
-        marks = {"." if is_fraction or (context.sep == "," and is_english) else context.habits.get("decimal")}
+        is_point = is_fraction or (context.sep == "," and is_english)
+        is_doubtful = "." in example and context.is_first and numbers.may_be_thousands()
+        marks = {"." if is_point and not is_doubtful else context.habits.get("decimal")}
     found = [mark for mark in marks if mark]
     if len(found) == 1:
         return found[0]
@@ -328,10 +345,15 @@ def _choose_sign(
     """The unit sign, and the scale of percentages. A workbook stores those as fractions."""
     signs = numbers.signs
     percent = context.options.percent or (known.percent if known else None)
-    if known and signs and signs != [known.sign or signs[0]]:
-        context.warn(name, f"has the sign {listing(signs)}, but had {known.sign!r} in training. Convert it.")
+    if known and known.sign and len({_SAME_SIGNS.get(sign, sign) for sign in (*signs, known.sign)}) > 1:
+        change = f"has the sign {listing(signs)}, but had {known.sign!r} in training. Convert it."
+        if known.bounds:  # An earlier release's model has none, and keeps its predictions.
+            raise KernwerkError(f"has another unit: column {name!r} {change}")
+        context.warn(name, change)
     if "%" in signs and not percent:
         percent = "fraction" if matches(numbers.written, f".*{STORED_PERCENT}").any() else "whole"
+        if known and known.bounds:
+            percent = _choose_later_scale(name, values[matches(numbers.written, ".*%.*")], known.bounds)
         if known:
             context.warn(
                 name,
@@ -348,6 +370,18 @@ def _choose_sign(
             )
         percent = scales[0] if scales and not known else percent
     return "%" if "%" in signs else min(signs, default=None), percent
+
+
+def _choose_later_scale(name: str, percentages: np.ndarray, bounds: Sequence[float]) -> str:
+    """The scale of training's bare numbers. The percentages can only cast doubt on it."""
+    size, largest = np.abs(bounds).max(), np.abs(percentages).max()
+    are_fractions = size <= _MAX_FRACTION
+    if largest > 0 and size <= _MAX_RATIO and are_fractions != (largest > _SCALE_SLACK * size):
+        raise KernwerkError(
+            f"has percentages in column {name!r}, unlike in training, and nothing shows their scale. Set "
+            "data.percent=whole if 80% is 80, or data.percent=fraction if it is 0.8."
+        )
+    return "fraction" if are_fractions else "whole"
 
 
 def _fitting_scales(values: np.ndarray, has_sign: np.ndarray) -> list[str] | None:
@@ -367,28 +401,66 @@ def _fitting_scales(values: np.ndarray, has_sign: np.ndarray) -> list[str] | Non
 def _check_scale(context: Context, name: str, cells: pd.Series, known: ColumnFormat) -> None:
     is_whole, typical = known.percent == "whole", cells.abs()
     if known.sign and (0 < typical.max() <= 1 if is_whole else typical.median() > 1):
-        context.warn(
-            name,
+        change = (
             f"had percentages in training, with 80% as {_EIGHTY[str(known.percent)]}, but its numbers "
-            f"look like {'fractions' if is_whole else 'whole ones'}. If so, rescale them or add a %.",
+            f"look like {'fractions' if is_whole else 'whole ones'}. If so, rescale them or add a %."
         )
+        low, high = known.bounds or (0, np.inf)
+        is_outside = (
+            _SCALE_SLACK * typical.max() < low if is_whole else typical.median() > _SCALE_SLACK * high
+        )
+        if is_outside and not context.options.percent:
+            way_out = f"If not, set data.percent={known.percent}."
+            raise KernwerkError(f"may be on another scale: column {name!r} {change} {way_out}")
+        context.warn(name, change)
 
 
-def _to_dates(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> TypedColumn:
+def _to_dates(
+    context: Context, name: str, column: TextColumn, known: ColumnFormat | None, first_year: int | None = None
+) -> TypedColumn:
     dates = column.dates
     if known and (is_number := matches(column.values, r"[0-9]+(\.[0-9]+)?")).any():
         number = column.values[is_number.argmax()]
         raise KernwerkError(f"has the number {number} among the dates in {name!r}. Format them as dates.")
     order = _choose_order(context, name, column, known) if dates.example() else None
-    clock, offsets = dates.parse(order or "dmy")
+    first_year = known.first_year if known else first_year
+    if context.is_first and not first_year and dates.is_short.any():
+        first_year = _choose_first_year(name, years_of(dates.days[order or "dmy"][dates.is_short]))
+    clock, offsets = dates.parse(order or "dmy", first := first_year or FIRST_YEAR)
     if not known and clock.hasnans:
         return column.as_text()
+    if not known and dates.is_short.any():
+        context.notes.append(f"Two-digit years in {name!r} are read as {first} to {first + 99}.")
     if order in ("dmy", "mdy"):
         context.habits["dates"] = str(order)
     times = put_in_zone(context, name, clock, offsets)
     zone = context.zone or (None if known else zone_of(clock, offsets))
-    found = ColumnFormat("date", order=order and order + dates.mark, zone=zone)
+    found = ColumnFormat("date", order=order and order + dates.mark, zone=zone, first_year=first_year)
     return TypedColumn(column.spread(times.array), found)
+
+
+def _choose_first_year(name: str, years: np.ndarray) -> int:
+    """Two-digit years begin after their widest gap. They lie in the past if the future would be far off."""
+    digits = np.unique(years % 100)
+    gaps = np.diff(digits, prepend=digits[-1] - 100)
+    earliest, span = 1900 + int(digits[gaps.argmax()]), 100 - int(gaps.max())
+    earliest += 100 * (earliest < _LIKELY_YEAR and earliest + span < FIRST_YEAR)
+    return _first_year_around(name, earliest, earliest + span)
+
+
+def _first_year_for_later(name: str, column: TypedColumn) -> int | None:
+    """Also for years of four digits, which a spreadsheet may shorten in a later file."""
+    if column.format.first_year or not column.cells.count():
+        return column.format.first_year
+    return _first_year_around(name, column.cells.min().year, column.cells.max().year)
+
+
+def _first_year_around(name: str, earliest: int, latest: int) -> int:
+    """The first of a hundred years that leave room on both sides of these. Nobody is born in the future."""
+    if _BIRTH_NAME.search(name):
+        return date.today().year - 99
+    centred = (earliest + latest + 1) // 2 - 50
+    return min(max(centred, min(earliest, _LIKELY_YEAR), latest - 99), FIRST_YEAR)
 
 
 def _choose_order(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> str:
@@ -411,13 +483,12 @@ def _choose_order(context: Context, name: str, column: TextColumn, known: Column
     elif len(orders) > 1:
         orders = [order for order in column.sorted_orders() if order in orders] or orders
     if len(orders) != 1:
-        years = ", or data.yearfirst=true" if dates.has_short_years else ""
+        years = ", or data.yearfirst=true" if dates.is_short.any() else ""
         raise KernwerkError(
             f"has dates such as {dates.example()} in column {name!r}, and nothing shows their order. Set "
             f"data.dayfirst=true or data.dayfirst=false{years}."
         )
-    years = ", with years from 1969 to 2068" if dates.has_short_years else ""
-    context.notes.append(f"Dates in {name!r} are read {ORDERS[orders[0]]}{years}.")
+    context.notes.append(f"Dates in {name!r} are read {ORDERS[orders[0]]}.")
     return orders[0]
 
 
@@ -452,12 +523,12 @@ def _warn_of_serial_days(context: Context, name: str, cells: pd.Series) -> None:
         context.warn(name, f"seems to hold a spreadsheet's day numbers, such as {first:g}. {advice}")
 
 
-def series_to_dates(values: pd.Series, options: ReadOptions) -> pd.Series | None:
+def series_to_dates(values: pd.Series, options: ReadOptions, first_year: int | None) -> pd.Series | None:
     name, context = str(values.name), Context(options, {})
     column = prepare_column(context, name, values)
     if isinstance(column, TextColumn) and column.kind == "date":
         try:
-            column = _to_dates(context, name, column, None)
+            column = _to_dates(context, name, column, None, first_year)
         except KernwerkError as error:
             raise KernwerkError(
                 f"The dates in {name!r} do not show whether the day or the month comes first, or contradict "
@@ -471,6 +542,7 @@ def series_to_dates(values: pd.Series, options: ReadOptions) -> pd.Series | None
     dates, order = pd.Series(column.cells.array, values.index, name=values.name), column.format.order
     if order:
         dates.attrs = {"dayfirst": order.startswith("dmy"), "yearfirst": order.startswith("ymd")}
+    dates.attrs["first_year"] = first_year or _first_year_for_later(name, column)
     return dates
 
 
@@ -485,7 +557,8 @@ def record_of(frame: pd.DataFrame, categorical: Collection[str]) -> Record:
             columns[name] = replace(known, kind="date", zone=zone)
         elif cells.dtype.kind in "iufm" and label not in categorical:
             is_duration = cells.dtype.kind == "m" or known.kind == "duration"
-            columns[name] = replace(known, kind="duration" if is_duration else "number")
+            bounds = bounds_of(cells) if known.bounds else ()  # The reader has seen the test rows too.
+            columns[name] = replace(known, kind="duration" if is_duration else "number", bounds=bounds)
         else:
             is_boolean = pd.api.types.infer_dtype(cells) == "boolean"
             columns[name] = ColumnFormat("boolean" if is_boolean else "text", known.missing)
@@ -502,6 +575,8 @@ def in_recorded_form(
     pending = {}
     for name, cells in columns.items():
         known, read = record.get(name), own.get(name)
+        if read and NO_CODES in read.missing:
+            context.codes.append((name, NO_CODES))
         if known and read and known.percent and read.percent and cells.dtype.kind in "iuf":
             scale = 1 if known.percent == read.percent else 100 if known.percent == "whole" else 0.01
             columns[name] = cells.mask(is_coded(cells, known.missing)) * scale

@@ -50,6 +50,8 @@ _CERTAIN, _DOUBTFUL = 1e-4, 1e-2
 _MAX_COLUMNS, _MAX_SUMMARIES, _WINDOW = 8, 8, 2048
 # A total may have been rounded, or computed before its parts were.
 _TOLERANCE = 2e-3
+# A last row that is called a total is one if it reaches this share of the sum of so many rows or more.
+_LEAST_TOTAL, _FEW_PARTS = 0.8, 4
 _DIGITS = 10.0 ** np.arange(12)[:, None]
 _TOTAL = r"(grand |sub|zwischen)?(total[se]?|sum|summe|(ins)?gesamt|mean|average|mittelwert):?"
 _OTHER = r"(median|sd|std|min|max):?"
@@ -482,7 +484,9 @@ def find_summaries(columns: dict[str, Column], lines: np.ndarray, context: Conte
                 chances |= {row: p for row, p in found.items() if p < (_DOUBTFUL if step == 1 else _CERTAIN)}
     word, name = label(last)
     if last and last not in chances and re.fullmatch(_TOTAL, word):  # Among values, it can be no data.
-        chances[last] = 0 if kind_of(texts[name].written[last - 1].as_py()) in ("number", "date") else 1
+        is_among_values = kind_of(texts[name].written[last - 1].as_py()) in ("number", "date")
+        is_resumed = "rules" in context.habits
+        chances[last] = 0 if is_among_values or (not is_resumed and search.outweighs_others(last)) else 1
     skipped = sorted(row for row, chance in chances.items() if chance < _CERTAIN and is_no_data(row))
     kept = sorted(chances.keys() - skipped)
     if kept:
@@ -559,6 +563,13 @@ class _Search:
         if re.fullmatch(f"(.+ )?{names}", self.label(row)):
             return chance * _CERTAIN / 10
         return chance if agrees[telling].all() else max(chance, _DOUBTFUL / 2)
+
+    def outweighs_others(self, row: int) -> bool:
+        """Whether half its numbers are nearly the sums or more, as in a stale total or one of more rows."""
+        cells = self.values(row)
+        others = np.nansum(np.abs(self.values(np.delete(np.arange(self.length), row))), 0)
+        is_large = (np.abs(cells) > _LEAST_TOTAL * others) & (others > 0) & (self.counts > _FEW_PARTS)
+        return bool(2 * is_large.sum() >= max(np.isfinite(cells).sum(), 1))
 
     def subtotals(self, rows: np.ndarray) -> dict[int, float]:
         """Rows that are the sum of two or more rows, back to the last such row."""

@@ -70,7 +70,11 @@ def read_table(
 
 
 def parse_dates(
-    values: pd.Series, *, dayfirst: bool | None = None, yearfirst: bool | None = None
+    values: pd.Series,
+    *,
+    dayfirst: bool | None = None,
+    yearfirst: bool | None = None,
+    first_year: int | None = None,
 ) -> pd.Series | None:
     """Convert a column to dates by the rules that `read_table` applies to a file.
 
@@ -78,10 +82,11 @@ def parse_dates(
         values: Text, date objects or periods. Dates are returned as they are, and numbers are never dates.
         dayfirst: Whether the day comes before the month. By default, the cells and their order decide.
         yearfirst: Whether a two-digit year comes first, as in 24-01-15.
+        first_year: The first of the hundred years that two digits stand for. By default, the cells decide.
 
     Returns:
         The dates, with the same index and name and with NaT for missing cells; or None if the cells are not
-            dates. Its `attrs` hold the order that was found, so `parse_dates(later, **dates.attrs)` reads
+            dates. Its `attrs` hold the order and the first year, so `parse_dates(later, **dates.attrs)` reads
             further rows in the same way.
 
     Raises:
@@ -94,4 +99,4 @@ def parse_dates(
     """
     from kernwerk._tables.conversion import series_to_dates
 
-    return series_to_dates(values, check_options(Reading(dayfirst=dayfirst, yearfirst=yearfirst)))
+    return series_to_dates(values, check_options(Reading(dayfirst=dayfirst, yearfirst=yearfirst)), first_year)

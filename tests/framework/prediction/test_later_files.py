@@ -123,8 +123,10 @@ def test_percentages_keep_their_scale():
     model = trained({"share": [f"{n / 100}%" for n in AMOUNTS], "y": AMOUNTS / 100})
     for path in (workbook([[0.35], [0.7]], "0.0%"), later("share\n35 %\n70\n")):
         assert_near(model.predict(path), [35, 70])
-    with pytest.warns(KernwerkWarning, match="'share' had percentages.*look like fractions"):
+    with pytest.raises(KernwerkError, match=r"'share' had percentages.*look like fractions.*percent=whole"):
         model.predict(pd.read_excel("new.xlsx", engine="openpyxl"))
+    with pytest.warns(KernwerkWarning, match="look like fractions"):
+        assert_near(model.predict(model.read(later("share\n0.5\n"), percent="whole")), [0.5])
     assert_near(model.predict(read_table("new.xlsx")), [35, 70])
     assert_near(model.predict(workbook([[0.35], ["70%"]], "0%", "mixed.xlsx")), [35, 70])
     path = workbook([[n / 10000, n / 100] for n in AMOUNTS], "0%", "train.xlsx", ("share", "y"))
@@ -133,8 +135,39 @@ def test_percentages_keep_their_scale():
         assert_near(model.predict(path), [35, 70])
     model = trained({"share": AMOUNTS / 10000, "y": AMOUNTS / 100})
     with pytest.warns(KernwerkWarning, match=r"data\.percent=fraction"):
-        model.predict("new.csv")
+        assert_near(model.predict("new.csv"), [35, 70])
     assert_near(model.predict(model.read("new.csv", percent="fraction")), [35, 70])
+    with pytest.raises(KernwerkError, match=r"nothing shows their scale.*data\.percent=whole"):
+        model.predict(later("share\n0.5%\n"))
+    model = trained({"share": AMOUNTS / 100, "y": AMOUNTS / 100})
+    with pytest.warns(KernwerkWarning, match="80% is read as 80"):
+        assert_near(model.predict(workbook([[0.35], [1.5]], "0%")), [35, 150])
+
+
+def test_another_currency_is_refused_and_another_spelling_is_not():
+    model = trained({"price": [f"€{n}" for n in AMOUNTS], "y": AMOUNTS})
+    assert_near(model.predict(later("price\n2000 EUR\n")), [2000])
+    with pytest.raises(KernwerkError, match=r"'price' has the sign '\$', but had '€'"):
+        model.predict(later("price\n$2000\n"))
+
+
+def test_a_code_that_training_did_not_have_is_missing_and_other_far_numbers_are_not():
+    t = AMOUNTS / 300
+    model, usual = trained({"t": t, "y": t}), np.median(t)
+    for rows in (later("t\n-999\n"), pd.DataFrame({"t": [9999.0]})):
+        with pytest.warns(KernwerkWarning, match="taken as a code|get the training median") as caught:
+            assert model.predict(rows) == pytest.approx([usual], abs=0.5)
+        assert len(caught) == 2
+    assert_near(model.predict(later("t\n-998\n99\n1500\n")), [-998, 99, 1500])
+    assert_near(model.predict(model.read(later("t\n-999\n"), missing={"t": []})), [-999])
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%y", "%d/%m/%Y"])
+def test_a_later_year_of_two_digits_is_in_training_s_century(form):
+    days = pd.date_range("1950", "1990", freq="29D")
+    model = trained({"built": days.strftime(form), "y": (days - days[0]).days / 365.25}, cv="rows")
+    for year, meant in (("48", -2), ("60", 10), ("05", 55)):
+        assert_near(model.predict(later(f"built\n01/01/{year}\n")), [meant])
 
 
 def test_marks_are_training_s_unless_the_file_shows_others():

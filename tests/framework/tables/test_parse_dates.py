@@ -44,3 +44,20 @@ def test_ambiguous_dates_need_an_order_which_earlier_rows_can_give():
         assert parse_dates(ambiguous, **parse_dates(pd.Series([earlier])).attrs)[0].month == month
     with pytest.raises(KernwerkError, match="contradict the order"):
         parse_dates(pd.Series(["01/31/2024"]), dayfirst=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "years"),
+    [
+        ("day", [1955, 1972, 1961, 1999]),
+        ("day", [1925, 1950, 1975]),
+        ("day", [1998, 2003, 2024]),
+        ("due", [2025, 2040, 2055]),
+        ("date of birth", [1935, 1950, 2005]),
+    ],
+)
+def test_years_of_two_digits_stay_together_and_later_ones_follow_them(name, years):
+    cells = pd.Series([f"28 Feb {year % 100:02}" for year in years], name=name)
+    dates = parse_dates(cells)
+    assert dates.tolist() == [pd.Timestamp(year, 2, 28) for year in years]
+    assert [parse_dates(cells[[row]], **dates.attrs)[row] for row in cells.index] == dates.tolist()

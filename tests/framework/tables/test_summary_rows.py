@@ -108,3 +108,11 @@ def test_what_only_looks_like_a_summary_needs_no_word(text):
 def test_statistics_beside_a_total():
     frame = measurements()
     assert_skipped(saved(frame, summary(frame, "Sum"), summary(frame, "Max", "max")), frame, 2)
+
+
+def test_a_last_total_need_not_add_up_but_a_firm_of_that_name_stays():
+    frame = pd.DataFrame({"firm": [*"abcd"], "sales": [10, 20, 31, 12]})
+    for total in (80, 70, 400):
+        assert_skipped(saved(frame, pd.DataFrame([{"firm": "Total", "sales": total}])), frame, 1)
+    with pytest.warns(KernwerkWarning, match="may be a total"):
+        assert len(read_table(saved(frame, pd.DataFrame([{"firm": "Total", "sales": 35}])))) == 5

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import re
 import zipfile
 from datetime import date
 from decimal import Decimal
@@ -29,7 +30,8 @@ ROW = st.tuples(
     st.dates(date(1970, 1, 1), date(2060, 1, 1)),
     st.sampled_from(["Köln", "São Paulo", "None", 'the "old" mill', "a, b; c", None]),
     st.none() | st.integers(-(10**9), 10**9).map(lambda cents: cents / 100),
-    st.integers(-(10**7), 10**7),
+    # Numbers such as 9999 and -200 may be codes for missing values.
+    st.integers(-(10**7), 10**7).filter(lambda n: not re.fullmatch(r"-?9+|-8+|-200|-3276[78]", str(n))),
     st.booleans(),
 )
 # This row shows the order of day and month, and the decimal mark.

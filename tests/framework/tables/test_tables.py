@@ -289,3 +289,15 @@ def test_a_class_is_found_however_it_is_spelled(cells, classes, expected):
 def test_codes_that_only_look_alike_are_other_classes(cell, known):
     with pytest.raises(KernwerkError, match=f"The class {cell!r} is not in the training file"):
         class_indices(pd.Series([cell]), (known,))
+
+
+@pytest.mark.parametrize("sep", ["\t", "|", ","])
+def test_a_point_that_may_mark_thousands_is_refused_and_three_decimals_are_not(sep):
+    def column(*numbers, **how):
+        return read("".join(f"{number}{sep}x\n" for number in ("n", *numbers)), **how)["n"].tolist()
+
+    with pytest.raises(KernwerkError, match=r"1\.234 in column 'n'.*data\.decimal=comma for 1234"):
+        column("1.234", "980", "12.500", "45")
+    assert column("1.234", "980", "12.500", decimal="comma") == [1234, 980, 12500]
+    for numbers in (["1.234", "12.500"], ["11.234", "12", "0"], ["1.234", "980", "0.125"], ["1.234", "100"]):
+        assert column(*numbers) == [*map(float, numbers)]
