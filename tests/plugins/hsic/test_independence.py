@@ -219,6 +219,23 @@ def test_small_p_values_are_resolved_beyond_the_permutations():
 
 
 @pytest.mark.filterwarnings("ignore:The kernel on")
+@pytest.mark.parametrize(("m", "events", "shared"), [(300, 5, 3), (300, 5, 4), (500, 10, 4), (500, 10, 6)])
+def test_those_p_values_are_no_smaller_than_the_exact_ones_of_rare_events(m, events, shared):
+    x = np.arange(m) < events
+    found = hsic_test(x, np.roll(x, events - shared), time_series=False, permutations=99)
+    assert hypergeom.sf(shared - 1, m, events, events) <= found.p_value < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:The kernel on")
+def test_permutations_that_tie_with_a_coincidence_count_against_it():
+    x = np.isin(np.arange(1000), [296, 426])
+    y = np.isin(np.arange(1000), [151, 271, 296, 414, 456, 572, 578, 662, 866, 978])
+    assert hsic_test(x, y, time_series=False).p_value == pytest.approx(
+        hypergeom.sf(0, 1000, 2, 10), abs=0.015
+    )
+
+
+@pytest.mark.filterwarnings("ignore:The kernel on")
 @pytest.mark.parametrize("m", [50, 1100])
 def test_a_kernel_that_tells_all_rows_apart_finds_nothing(m):
     x, y = np.random.default_rng(0).permuted(np.tile(np.arange(m), (2, 1)), axis=1)

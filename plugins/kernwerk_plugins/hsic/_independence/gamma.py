@@ -194,7 +194,8 @@ class CombinedTest:
             1e-9 * (abs(each.mean) + len(self._rows) * math.sqrt(each.variance))
             for each in self._statistics.moments
         ]
-        bar = self._combined((self._statistics.totals - slack)[None], self._weights)[0]
+        lowest = self._statistics.totals - slack - self._statistics.rounding
+        bar = self._combined(lowest[None], self._weights)[0]
         orders = islice(orders_of(self._rows, count, seed), 1, None)
         while block := [*islice(orders, _BLOCK)]:
             yield from (self._combined(self._statistics.reordered(block), self._weights) <= bar).tolist()
@@ -252,6 +253,7 @@ class GramStatistics:
         count, points = len(factors), [bound.points(bound.rows) for bound in kernels]
         self._products = products_of(kernels, points, factors, permutes)
         self._pairs, m = [(a, count + b) for a, b in pairs], len(points[0])
+        self.rounding = self._products.rounding * m**2
         sums, diagonals, products = self._products.with_sums(
             [*((n, n) for n in range(2 * count)), *self._pairs]
         )

@@ -41,6 +41,9 @@ _CPU_ROWS = 2048
 _LEVEL = 0.05
 # Mildly autocorrelated series seem to drift now and then, but their levels seldom reach this p-value.
 _CLEAR_LEVEL = 0.005
+# Coincidences of rare events have a heavier tail than gamma's. This power of its p-value stays above their
+# hypergeometric one, at levels down to 1e-8.
+_TAIL_POWER = 0.75
 
 
 @dataclass(frozen=True)
@@ -288,7 +291,8 @@ def _gamma(
         )
     counted = counted_p_value(outcomes, permutations, stops_early=True)
     # Where no permutation reaches the statistic, only the gamma tail can say how far beyond it lies.
-    return total, counted if counted > 1 / (permutations + 1) else min(counted, p_value), "permutation"
+    is_beyond = counted <= 1 / (permutations + 1)
+    return total, min(counted, p_value**_TAIL_POWER) if is_beyond else counted, "permutation"
 
 
 def _quick_pair(bound_kernels: Sequence[BoundKernel], moments: NullMoments) -> GramPair | FeaturePair:

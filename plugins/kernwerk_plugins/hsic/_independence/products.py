@@ -31,6 +31,9 @@ _MAX_NODES = 1400
 
 
 class Products(Protocol):
+    #: A bound on the rounding of Σ A∘B, for each of its entries, beyond that which is relative to the result.
+    rounding: float
+
     def with_sums(self, pairs: Pairs) -> tuple[Tensor, Tensor, Tensor]:
         """Each matrix's row sums and its diagonal, both (matrices, m), and Σ A∘B for each pair.
 
@@ -70,6 +73,8 @@ def products_of(
 class _Tiles:
     """Any kernel on any device."""
 
+    rounding = 0.0
+
     def __init__(
         self, kernels: Sequence[BoundKernel], points: Sequence[Tensor], factors: Sequence[float]
     ) -> None:
@@ -105,6 +110,8 @@ class _Tiles:
 class _Fused:
     """Gaussian kernels on the CPU."""
 
+    rounding = 0.0
+
     def __init__(self, points: Sequence[Tensor], factors: Sequence[float], dtype: type) -> None:
         from kernwerk_plugins.hsic._backends.cpu.packing import pack, pack_pair
         from kernwerk_plugins.hsic._backends.cpu.products import offsets_of, sums_and_products
@@ -136,6 +143,8 @@ def _suits_float32(bound: BoundKernel, points: Tensor) -> bool:
 
 class _OnGrid:
     """Gaussian kernels on single columns."""
+
+    rounding = 1e-12  # Its sums are not centred.
 
     def __init__(self, x: "Bumps", y: "Bumps", device: torch.device) -> None:
         from kernwerk_plugins.hsic._backends.cpu.products import moments, row_sums
