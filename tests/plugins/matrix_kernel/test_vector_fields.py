@@ -334,3 +334,44 @@ def test_new_drifters_are_predicted_better_than_by_the_mean(real_data):
     x, y, new = frame[["x", "y"]], frame[["u", "v"]], frame.track % 2 == 1
     model = VectorFieldRegressor("divergence_free").fit(x[~new], y[~new], frame.track[~new])
     assert error(model.predict(x[new]), y[new].to_numpy()) < 0.8 * error(y[~new].mean(), y[new]).mean()
+
+
+def drifters(count, seed, steps=10):
+    """Shuffled rows of tracks through the eddies. Each drifter also has a slip of its own."""
+    random = np.random.default_rng(seed)
+    x, slip, rows = random.uniform(-2, 2, (count, 2)), 0.3 * random.normal(size=(count, 2)), []
+    for _ in range(steps):
+        y = eddies(x) + slip + 0.02 * random.normal(size=x.shape)
+        rows.append(np.c_[x, y])
+        x = x + 0.05 * y / np.linalg.norm(y, axis=1, keepdims=True)
+    return np.hsplit(random.permutation(np.vstack(rows)), 2)
+
+
+@pytest.mark.slow
+def test_shuffled_tracks_get_intervals_that_cover_new_tracks():
+    (x, y), (new, expected) = drifters(30, 0), drifters(300, 1, steps=1)
+    with pytest.warns(KernwerkWarning, match="held out"):
+        model = VectorFieldRegressor().fit(x, y)
+    control = VectorFieldRegressor(cv=5).fit(x, y)
+    found, shuffled = (
+        np.mean((lower <= expected) & (expected <= upper))
+        for lower, upper in (each.predict_interval(new) for each in (model, control))
+    )
+    assert found > 0.8 > 0.6 > shuffled
+
+
+@pytest.mark.filterwarnings("error::kernwerk.KernwerkWarning")
+@pytest.mark.parametrize("layout", ["grid", "clumps"])
+def test_points_that_are_no_tracks_are_left_out_one_by_one(layout):
+    random = np.random.default_rng(0)
+    x = random.permutation(np.mgrid[-2:2:30j, -2:2:4j].reshape(2, -1).T)
+    if layout == "clumps":
+        x = random.uniform(-2, 2, (4, 2)).repeat(30, 0)[random.permutation(120)] + 0.2 * random.normal(
+            size=x.shape
+        )
+    VectorFieldRegressor(**FIXED).fit(x, 0.2 * eddies(x) + [1, 0] + 0.1 * random.normal(size=x.shape))
+
+
+def test_shuffled_tracks_are_recognised():
+    with pytest.warns(KernwerkWarning, match="patches of space"):
+        VectorFieldRegressor(**FIXED).fit(*drifters(15, 0))

@@ -20,7 +20,7 @@ from kernwerk_plugins.matrix_kernel._fields.learner import (
     fit_field,
     measure_spread,
 )
-from kernwerk_plugins.matrix_kernel._fields.routes import FieldSamples
+from kernwerk_plugins.matrix_kernel._fields.routes import FieldSamples, patches_of_tracks
 from kernwerk_plugins.matrix_kernel._inputs import (
     check_weights,
     find_dependence,
@@ -55,7 +55,8 @@ class VectorFieldRegressor(
         random_state: Seeds the shuffled folds and the subsamples.
         lam: The penalty λ: a number, a list to choose from, or "auto".
         cv: The folds: a number, a scikit-learn splitter, or (train, test) pairs of row indices. By default
-            each row is left out in turn, or with `cv_groups` there are five folds of whole groups.
+            each row is left out in turn, or with `cv_groups` there are five folds of whole groups. Without
+            those, rows that lie on tracks are held out in blocks of time or patches of space.
         route: "exact" for conjugate gradients on all rows, or "low_rank" for landmarks. "auto" is exact up to
             10,000 target values, unless `rank` is set.
         rank: The maximum number of landmark features. By default 1,024.
@@ -107,7 +108,9 @@ class VectorFieldRegressor(
         device = check_device(self.device, torch.float64)
         if self.cv is None and cv_groups is None:
             dependence = find_dependence(self, Split(x, y), None)
-            cv_groups = block_folds(Split(x, y, blocks=dependence.blocks)) if dependence else None
+            cv_groups = (
+                block_folds(Split(x, y, blocks=dependence.blocks)) if dependence else patches_of_tracks(x, y)
+            )
 
         tensors = x.to(device), y.to(device), weights.to(device)
         data = FieldSamples.from_rows(*tensors, self.cv, cv_groups, make_seed(self.random_state))

@@ -25,7 +25,7 @@ from kernwerk import (
 from kernwerk.report import Block, Lines, Note, Table
 from kernwerk_plugins.matrix_kernel._fields.kernels import KernelField, Kind, ScaledKernel
 from kernwerk_plugins.matrix_kernel._fields.learner import FieldSettings, FieldSummary, fit_field
-from kernwerk_plugins.matrix_kernel._fields.routes import FieldSamples
+from kernwerk_plugins.matrix_kernel._fields.routes import FieldSamples, patches_of_tracks
 from kernwerk_plugins.matrix_kernel._problem import copy_settings
 from kernwerk_plugins.matrix_kernel._selection import block_folds
 
@@ -177,7 +177,7 @@ class VectorFieldSolver(FieldSettings, Solver):
         y = Scaler(model.target_mean, model.target_scale).undo(train.targets)
         groups = None if train.groups is None else train.groups.cpu().numpy()
         if self.cv is None and groups is None:
-            groups = block_folds(train)
+            groups = patches_of_tracks(x, y) if train.blocks is None else block_folds(train)
         weights = torch.ones_like(x[:, 0]) if train.weights is None else train.weights
         data = FieldSamples.from_rows(x, y, weights, self.cv, groups, self.problem.seed)
         summary = fit_field(model.field, data, copy_settings(FieldSettings, self))

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernwerk import KernwerkError
-from kernwerk.utils import permutation
+from kernwerk import KernwerkError, centroids
+from kernwerk.utils import permutation, warn
 from kernwerk_plugins.linalg import RidgeMoments, RidgeSpectrum, conjugate_gradients, tile_side
 from kernwerk_plugins.matrix_kernel._fields.kernels import Mixture
 from kernwerk_plugins.matrix_kernel._selection import split_rows
@@ -32,6 +32,12 @@ _MAX_SCORED = 20_000
 _TOLERANCE_MARGIN = 10
 # Features that are too coarse can ask for any small ridge, so the tolerance falls by this factor at most.
 _MAX_TIGHTENING = 1e-3
+
+# On tracks, neighbours lie at most this share as far apart as they would if each column were shuffled. Their
+# squared cosine with the flow exceeds that of chance by so much, and by so many standard errors.
+_MAX_NEARNESS, _MIN_ALIGNMENT, _MIN_Z = 0.7, 0.08, 4.0
+# So many rows are probed, each with so many neighbours. Tracks are cut into so many patches.
+_PROBED_ROWS, _NEIGHBOURS, _PATCHES = 1024, 3, 16
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,29 @@ class FieldSamples:
             kept |= (mask & (mask.cumsum(1) <= least)).any(0)
         columns = (each[kept] for each in (self.x, self.y, self.weights, self.index))
         return type(self)(*columns, self.train[:, kept], self.test[:, kept])  # type: ignore[call-arg]
+
+
+def patches_of_tracks(x: Tensor, y: Tensor) -> np.ndarray | None:
+    """Each row's patch of space, to pass as its group, if the rows lie on tracks that follow the flow.
+
+    Shuffled rows cannot be traced back to their tracks, but a patch takes a row's neighbours out with it.
+    """
+    if x.shape != y.shape or x.shape[1] < 2 or len(x) < 4 * _PATCHES:
+        return None
+    from scipy.spatial import KDTree
+
+    x, y, probes = x.cpu(), y.cpu(), permutation(len(x))[:_PROBED_ROWS]
+    shuffled = np.random.default_rng(0).permuted(x.numpy(), axis=0)
+    distances, nearest = KDTree(x.numpy()).query(x[probes].numpy(), range(2, 2 + _NEIGHBOURS))
+    by_chance = KDTree(shuffled).query(shuffled[probes], [2])[0]
+    steps = x[nearest] - x[probes, None]
+    alignments = torch.cosine_similarity(steps, y[probes, None], 2, 1e-300).square().mean(1) - 1 / x.shape[1]
+    least = max(_MIN_ALIGNMENT, _MIN_Z * alignments.std().item() / len(probes) ** 0.5)
+    if alignments.mean() < least or np.median(distances[:, 0]) >= _MAX_NEARNESS * np.median(by_chance):
+        return None
+    warn("The rows seem to lie on tracks, so whole patches of space are held out. cv=5 shuffles the rows.")
+    patches = KDTree(centroids(x, _PATCHES, 1).numpy()).query(x.numpy())[1]
+    return permutation(_PATCHES).numpy()[patches]
 
 
 def _folds(cv: Any, x: Tensor, y: Tensor, groups: Any, seed: int) -> list[tuple[Tensor, Tensor]]:
