@@ -1,7 +1,9 @@
 """Finds rows that depend on each other, as groups, clusters or a series do, and holds them out together."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple, Self
 
@@ -49,6 +51,23 @@ _MAX_FILL = 0.5
 # joined up to a multiple of their usual distance. So many rows show whether that is worth a search.
 _MAX_NEARNESS, _LINK_DISTANCE, _PROBED_ROWS = 0.3, 2.5, 128
 
+# Patients and regions look alike in the data, but only the regions recur in new rows. A column's name tells
+# them apart by its last word, which may be followed by one such as "id".
+_ID_WORDS = "id|ids|no|nr|num|number|code|name|key"
+_SUBJECT_WORDS = (
+    "patient|subject|subj|participant|person|individual|respondent|customer|client|user|member|student|"
+    "pupil|child|employee|worker|household|family|donor|speaker|player|athlete|animal|mouse|rat|cow|chick|"
+    "specimen|proband|teilnehmer|kunde|sujet|paciente|sujeto|cliente|id|pid|uid"
+)
+_RECURRING_WORDS = (
+    "type|kind|class|category|group|level|grade|model|brand|product|item|sku|department|region|state|"
+    "country|county|city|district|area|zone|zip|zipcode|postcode|postal|store|shop|station|site|location|"
+    "route|minute|hour|day|weekday|doy|week|month|quarter|season|year|period|age"
+)
+# Under any other name, subjects are numbered, as p17 is, and are more than the days of a month. None has over
+# so many times the usual rows, as the commonest value of a count has.
+_MIN_UNNAMED_SUBJECTS, _MAX_UNEVENNESS = 32, 5
+
 
 @dataclass(frozen=True)
 class Dependence:
@@ -57,9 +76,10 @@ class Dependence:
     Make one with `of`.
 
     Attributes:
-        kind: "groups" that were named, "clusters" that were found, or stretches of "time".
+        kind: "groups" that a column names, "clusters" that were found, or stretches of "time".
         blocks: (n,), each row's block, from 0 up. Blocks of time are numbered in their order.
-        columns: The input columns that show the dependence: those that a cluster's rows share, or the time.
+        columns: The input columns that show the dependence: a subject's name, those that a cluster's rows
+            share, or the time.
 
     Examples:
         >>> walk = torch.randn(300, 2, generator=torch.Generator().manual_seed(0)).cumsum(0)
@@ -79,15 +99,19 @@ class Dependence:
             vars(self).update(blocks=as_labels(self.blocks, "blocks"))
 
     @classmethod
-    def of(cls, rows: Split, times: Sequence[int] = (), cv: str = "auto") -> Self | None:
-        """Look for many groups, for clusters with repeated inputs, and for rows in time order.
+    def of(
+        cls, rows: Split, times: Sequence[int] = (), cv: str = "auto", names: Sequence[str] | None = None
+    ) -> Self | None:
+        """Look for many groups, clusters with repeated inputs, an input that names subjects, and time order.
 
-        Clusters and time count only if the residuals of a ridge regression correlate within them.
+        All but the groups count only if the residuals of a ridge regression correlate within them.
 
         Args:
             rows: The samples in their given order, on the CPU, with their groups if they have any.
             times: The input columns that hold dates, such as `Encoding.times`.
             cv: "auto" decides from the data. "rows", "groups" and "time" are taken as given.
+            names: The input columns' names, such as `Encoding.names`. Only with them can a column that names
+                subjects be told from a category, such as a region, whose levels recur in new rows.
 
         Returns:
             The blocks, or None if rows may be held out at random.
@@ -112,11 +136,11 @@ class Dependence:
         y = _standardise_targets(rows.targets)
         in_time = _find_time_order(rows.inputs, y, groups, times)
         search = _ClusterSearch(rows.inputs, y, groups, times)
-        clusters = search.by_repeats() or search.by_distance()
+        clusters = search.by_repeats() or search.by_distance() or search.by_name(names or ())
         if clusters is not None:
-            labels, columns, residuals = clusters
+            labels, columns, residuals, kind = clusters
             if not (in_time and _is_serial_between(labels, residuals, in_time[0])):
-                return cls("clusters", _shuffle_labels(labels), columns)
+                return cls(kind, _shuffle_labels(labels), columns)
         return cls("time", _time_blocks(in_time[0]), in_time[1]) if in_time else None
 
     @classmethod
@@ -136,6 +160,9 @@ class Dependence:
         count = len(self.blocks.unique())
         listed = [names[k].removesuffix(" trend (days)") if names else f"column {k}" for k in self.columns]
         columns = list_some(listed, _MAX_LISTED)
+        if self.kind == "groups" and listed:
+            column = listed[0].partition("=")[0]
+            return f"Rows with the same {column} have like errors, so each such subject is held out whole."
         if self.kind == "groups":
             return f"The {count:,} groups are held out whole, so errors are those of new groups."
         if self.kind == "clusters":
@@ -426,6 +453,7 @@ class _Clusters(NamedTuple):
     columns: tuple[int, ...]
     #: (n, outputs), the pilot's.
     residuals: Tensor
+    kind: Kind = "clusters"
 
 
 class _ClusterSearch:
@@ -477,6 +505,44 @@ class _ClusterSearch:
         residuals = self._confirm(labels, points)
         return None if residuals is None else _Clusters(labels[self.rows.argsort()], (), residuals)
 
+    def by_name(self, names: Sequence[str]) -> _Clusters | None:
+        """Subjects that share only a name, as a number or as a category with an input for each level."""
+        for columns, is_called_subject in _name_columns(names):
+            labels = self._subjects_in(columns, is_called_subject)
+            if labels is None:
+                continue
+            is_number = len(columns) == 1
+            # The pilot would learn each level's offset from that level's input.
+            x = self.x if is_number else self.x.index_fill(1, torch.tensor(columns), 0)
+            residuals, own = pilot_residuals(x, self.y), _row_codes(labels[self.rows, None])
+            scores = _standardise_residuals(residuals[self.rows], self.groups)
+            may_be_amount = is_number and not is_called_subject
+            smooth = _shared_with_neighbours(scores, own, self.sample[:, columns]) if may_be_amount else 0.0
+            correlation, z = _intraclass_correlation(scores, own, smooth)
+            if correlation >= _MIN_CORRELATION and z >= (_MIN_Z if is_called_subject else _MIN_SEARCHED_Z):
+                return _Clusters(labels, tuple(columns), residuals, "groups")
+        return None
+
+    def _subjects_in(self, columns: list[int], is_called_subject: bool) -> Tensor | None:
+        """(n,) labels from 0 up, if these inputs have enough values that repeat."""
+        least, first = _MIN_CLUSTERS if is_called_subject else _MIN_UNNAMED_SUBJECTS, columns[0]
+        if len(columns) >= least:  # A model cannot tell those without an input apart, so each row is alone.
+            is_own, levels = self.x[:, columns].max(1)
+            labels = levels.where(is_own == 1, len(columns) + torch.arange(len(levels)))
+        elif len(columns) == 1 and self.is_candidate[first] and self.distinct[first] >= least:
+            labels = self.x[:, first]
+            # Sizes and prices leave gaps. `by_repeats` has tried such columns.
+            is_dense = self.distinct[first] > _MAX_FILL * (labels.max() - labels.min())
+            if not (is_dense or is_called_subject) or (labels % 1).any():
+                return None
+        else:
+            return None
+        _, labels, sizes = labels.unique(return_inverse=True, return_counts=True)
+        sizes = sizes[sizes > 1]
+        if len(sizes) < least or not (is_called_subject or sizes.max() <= _MAX_UNEVENNESS * sizes.median()):
+            return None
+        return labels
+
     def _confirm(self, labels: Tensor, places: Tensor) -> Tensor | None:
         """The residuals of all rows, if those of a cluster are more alike than its place explains."""
         sizes = labels.bincount()
@@ -487,11 +553,34 @@ class _ClusterSearch:
         is_name = self.is_rare & is_constant_within(self.sample, labels)
         residuals = pilot_residuals(self.x[:, ~is_name], self.y)
         scores = _standardise_residuals(residuals[self.rows], self.groups)
-        # What a cluster shares with its nearest neighbour is a function of the inputs, and no dependence.
-        means, nearest = label_means(scores, labels), _nearest_neighbours(label_means(places, labels))
-        smooth = (means * means[nearest])[labels].mean(0).clamp_min(0)
-        correlation, z = _intraclass_correlation(scores, labels, smooth)
+        correlation, z = _intraclass_correlation(
+            scores, labels, _shared_with_neighbours(scores, labels, places)
+        )
         return residuals if correlation >= _MIN_CORRELATION and z >= _MIN_SEARCHED_Z else None
+
+
+def _shared_with_neighbours(scores: Tensor, labels: Tensor, places: Tensor) -> Tensor:
+    """What a cluster shares with its nearest neighbour is a function of the inputs, and no dependence."""
+    means, nearest = label_means(scores, labels), _nearest_neighbours(label_means(places, labels))
+    return (means * means[nearest])[labels].mean(0).clamp_min(0)
+
+
+def _name_columns(names: Sequence[str]) -> Iterator[tuple[list[int], bool]]:
+    """The inputs of each column that may name subjects, and whether it is called a subject."""
+    levels = defaultdict[str, dict[int, str]](dict)
+    for position, name in enumerate(names):
+        column, _, level = name.partition("=")
+        levels[column][position] = level
+    for column, own in levels.items():
+        words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column).lower()) or [""]
+        has_id = len(words) > 1 and bool(re.fullmatch(_ID_WORDS, words[-1]))
+        word = words[-1 - has_id]
+        if re.fullmatch(f"({_SUBJECT_WORDS})(id)?", word):
+            yield [*own], True
+        elif not re.fullmatch(f"({_RECURRING_WORDS})(id)?", word):
+            patterns = {re.sub(r"\d+", "", level) for level in own.values()}
+            if has_id or len(patterns) == 1:
+                yield [*own], False
 
 
 def _best_key(codes: dict[int, Tensor], scores: Tensor) -> list[int]:

@@ -66,6 +66,61 @@ def test_shuffled_clusters_are_found_as_they_were_made():
     assert (pd.crosstab(found.blocks.numpy(), frame.patient.to_numpy()) > 0).sum().eq(1).all()
 
 
+def named_rows(column, label, subjects, seed=0):
+    """Shuffled rows that share only a name and a level. Subjects from 40 on are not in `TRAINED`."""
+    random, levels = np.random.default_rng(seed), BETWEEN**0.5 * np.random.default_rng(9).normal(size=400)
+    own, (x, noise) = random.permutation(subjects), random.normal(size=(2, len(subjects)))
+    return pd.DataFrame({column: [*map(label, own)], "x": x, "y": x + levels[own] + WITHIN**0.5 * noise})
+
+
+TRAINED = np.arange(40).repeat(8)
+
+
+def word(number):
+    return "".join(chr(ord("a") + int(digit)) for digit in f"{number:03}")
+
+
+@pytest.mark.parametrize(
+    ("column", "label", "are_subjects"),
+    [
+        ("patient", int, True),
+        ("CustomerName", word, True),
+        ("code", "p{}".format, True),
+        ("plate", int, True),
+        ("region", "R{}".format, False),
+        ("product_type_id", int, False),
+        ("week", int, False),
+        ("neighbourhood", word, False),
+    ],
+)
+def test_subjects_that_share_only_a_name_are_held_out_and_categories_are_not(column, label, are_subjects):
+    named_rows(column, label, TRAINED).to_csv("t.csv", index=False)
+    data = Table("t.csv", "y").load(0)
+    span = data.encoding.spans[column]
+    train, test = ({*map(tuple, split.inputs[:, span].tolist())} for split in (data.train, data.source))
+    assert train.isdisjoint(test) == are_subjects
+
+
+def test_a_curve_in_a_whole_number_names_no_subjects():
+    frame = named_rows("dose", int, TRAINED)
+    assert (
+        Dependence.of(split_of(frame[["dose"]], frame.x + 3 * np.sin(frame.dose / 3)), names=["dose"]) is None
+    )
+
+
+def test_new_names_get_wide_intervals_and_all_known_ones_the_narrow():
+    train, known, new = (
+        named_rows("patient", "p{}".format, subjects, seed)
+        for seed, subjects in enumerate([[*TRAINED, 399], TRAINED, np.arange(40, 399)])
+    )
+    train.to_csv("t.csv", index=False)
+    model = fit(Table("t.csv", "y"), "matrix_kernel", "mse", "block_descent")
+    (error, coverage, width), found = judged(model, known, known.y), judged(model, new, new.y)
+    assert error < 2.5 * WITHIN
+    assert min(coverage, found[1]) > 0.8
+    assert width < found[2] / 2
+
+
 @pytest.mark.parametrize("jitter", [0, 0.02])
 def test_copies_and_near_copies_of_a_row_are_a_cluster(jitter):
     random = np.random.default_rng(0)
