@@ -169,6 +169,8 @@ def _fit_hashes(
         return None
     subjects = x[first_rows(blocks)][:, shared]
     if dependence.kind == "groups":
+        if dependence.columns:  # A row whose name has no input of its own looks as a stranger's does.
+            subjects = subjects[blocks.bincount() > 1]
         _, places, counts = subjects.unique(dim=0, return_inverse=True, return_counts=True)
         false_positive_rate = (counts[places] > 1).double().mean().item()
     else:  # Clusters differ in these columns by construction, yet a new subject may repeat one.

@@ -266,7 +266,7 @@ def _find_dependence(data: Data) -> Dependence | None:
     rows = data.train._resident()
     is_index = data.cv == "auto" and rows.groups is not None and len(rows.groups.unique()) == len(rows)
     rows = replace(rows, groups=None) if is_index or data._attributes is not None else rows
-    found = Dependence.of(_without_parts(rows), data._time_columns, data.cv)
+    found = Dependence.of(_without_parts(rows), data._time_columns, data.cv, data.shape.columns)
     if found is not None and data.cv == "auto":
         logging.getLogger("kernwerk").info("%s", found.describe(data.shape.columns))
     return found

@@ -138,6 +138,8 @@ class Refitter:
         rows = self._join_splits("train", "validation", "source")
         blocks = replace(self.dependence, blocks=cast(Tensor, rows.blocks))
         given = self.data.given
+        # A linear model with an input for each subject knows nothing of those that were held out.
+        is_linear = is_linear and not (blocks.kind == "groups" and len(blocks.columns) > 1)
         is_tested = given.source is not None and given.source.blocks is not None
         drift = self.ranks.on_first(partial(blocks.within, rows, given._time_columns))
         recogniser, names = None, None if is_linear else given.group_names

@@ -165,9 +165,8 @@ class Table(Reading, Dataset):
         shifted: Tensor | None,
     ) -> Data:
         """Encode the rows that `_hold_out_blocks` chose, with their groups and blocks."""
-        subjects = _subjects_named_by_input(rows, whole, dependence)
         # The stored model trains on the latest rows too, and that for known subjects on all of them.
-        if dependence.kind == "time" or subjects:
+        if dependence.kind == "time" or (dependence.kind == "groups" and dependence.columns):
             data = rows.data(torch.arange(rows.own), None, shifted)
             data = replace(
                 data, train=data.train[train], source=None if source is None else data.train[source]
@@ -197,13 +196,13 @@ class Table(Reading, Dataset):
         columns = tuple(own.index(names[k]) for k in dependence.columns if names[k] in own)
         # A measurement names no subject, and its hash would give it away to anyone who tries all values.
         is_measured = rows.continuous_groups and not all(label.isdecimal() for label in rows.group_labels)
-        is_named = dependence.kind == "groups" and rows.group_column and not (is_measured or subjects)
-        groups_named = (str(rows.group_column), tuple(rows.group_labels)) if is_named else None
+        is_named = (
+            dependence.kind == "groups" and rows.group_column and not (is_measured or dependence.columns)
+        )
         return replace(
             data,
             cv=Dependence(dependence.kind, dependence.blocks[train], columns),
-            # The test file's groups are numbered by their place among these names.
-            group_names=subjects if subjects and rows.test_groups is None else groups_named,
+            group_names=(str(rows.group_column), tuple(rows.group_labels)) if is_named else None,
         )
 
     def rows(self) -> TableRows:
@@ -532,20 +531,6 @@ def _match_dtypes(first: pd.DataFrame, frame: pd.DataFrame, categorical: list[st
         else:
             raise KernwerkError(f"Column {name!r} holds no dates here. Correct it, or add it to data.drop.")
     return frame
-
-
-def _subjects_named_by_input(
-    rows: TableRows, whole: Data, dependence: Dependence
-) -> tuple[str, tuple[str, ...]] | None:
-    """For `Data.group_names`: the column, and those of its subjects that a model can tell apart."""
-    if dependence.kind != "groups" or not dependence.columns:
-        return None
-    assert whole.encoding is not None
-    first = dependence.columns[0]
-    column = next(name for name, span in whole.encoding.spans.items() if span.start <= first < span.stop)
-    if column in whole.encoding.categorical:
-        return column, tuple(whole.encoding.names[k].removeprefix(f"{column}=") for k in dependence.columns)
-    return column, tuple(map(str, rows.frame[column].iloc[: rows.own].dropna().unique()))
 
 
 def _dependence_in(data: Data, cv: str) -> Dependence | None:

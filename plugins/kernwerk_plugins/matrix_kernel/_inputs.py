@@ -227,7 +227,7 @@ def _feature_names(estimator: BaseEstimator, unnamed: str = "x{}") -> list[str]:
 def find_dependence(estimator: BaseEstimator, rows: Split, columns: InputColumns | None) -> Dependence | None:
     """Find clusters or a time order that the user did not name, and warn that they are held out whole."""
     columns = columns or InputColumns(_feature_names(estimator))
-    found = Dependence.of(rows, columns.times)
+    found = Dependence.of(rows, columns.times, names=columns.input_names)
     if found is not None:
         warn(f"{found.describe(columns.input_names)} cv=5 shuffles the rows.")
     return found

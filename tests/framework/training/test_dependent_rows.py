@@ -108,16 +108,22 @@ def test_a_curve_in_a_whole_number_names_no_subjects():
     )
 
 
-def test_new_names_get_wide_intervals_and_all_known_ones_the_narrow():
+@pytest.mark.parametrize("how", ["linear", "estimator"])
+def test_new_names_get_wide_intervals_and_all_known_ones_the_narrow(how):
     train, known, new = (
         named_rows("patient", "p{}".format, subjects, seed)
         for seed, subjects in enumerate([[*TRAINED, 399], TRAINED, np.arange(40, 399)])
     )
     train.to_csv("t.csv", index=False)
-    model = fit(Table("t.csv", "y"), "matrix_kernel", "mse", "block_descent")
-    (error, coverage, width), found = judged(model, known, known.y), judged(model, new, new.y)
-    assert error < 2.5 * WITHIN
-    assert min(coverage, found[1]) > 0.8
+    if how == "linear":
+        model = fit(Table("t.csv", "y"), "linear", "mse", "least_squares")
+    else:
+        model = MatrixKernelRegressor().fit(train.drop(columns="y"), train.y)
+    (error, coverage, width), found = (judged(model, rows.drop(columns="y"), rows.y) for rows in (known, new))
+    control = judged(fit(Table("t.csv", "y", cv="rows"), "linear", "mse", "least_squares"), known, known.y)
+    assert error < 1.3 * control[0]
+    assert coverage > control[1] - 0.05
+    assert found[1] > 0.8
     assert width < found[2] / 2
 
 
