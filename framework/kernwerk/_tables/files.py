@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from decimal import Decimal
 from functools import partial
 from itertools import chain, count, product
@@ -28,17 +27,8 @@ from xopen import xopen
 from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._storage.upgrade import FORMAT_2
 from kernwerk._tables.cells import STORED_PERCENT, Column, RawTable, TypedColumn, format_cell
-from kernwerk._tables.codes import bounds_of, infer_codes
-from kernwerk._tables.context import (
-    NO_CODES,
-    ColumnFormat,
-    Context,
-    ReadOptions,
-    Record,
-    check_options,
-    fold_name,
-    listing,
-)
+from kernwerk._tables.codes import infer_codes
+from kernwerk._tables.context import Context, ReadOptions, Record, check_options, fold_name, listing
 from kernwerk._tables.conversion import convert, prepare_column
 from kernwerk._tables.delimited import read_delimited
 from kernwerk._tables.layout import find_summaries
@@ -52,7 +42,6 @@ _ZIP = b"PK\x03\x04"
 _WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods")
 _WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
-_BLOCK_BYTES = 1 << 16
 _MAX_CHAOS = 0.2  # Above this, charset-normalizer by default takes a text for garbled.
 
 _PERCENT_STYLE = re.compile(rb'numFmtId="(9|10)"|formatCode="[^"]*%')
@@ -141,18 +130,11 @@ def _make_habits(columns: dict[str, TypedColumn], has_header: bool, context: Con
         habits["decimal"] = options.decimal or min(context.decimals)
     if options.timezone != FORMAT_2:
         formats = {
-            name: _format_of(name, columns[name], context) for name in filter(context.is_used, columns)
+            name: context.record.get(name) or columns[name].format
+            for name in filter(context.is_used, columns)
         }
         habits["record"] = Record(formats, context.sep, has_header, options.encoding).to_json()
     return habits
-
-
-def _format_of(name: str, column: TypedColumn, context: Context) -> ColumnFormat:
-    known = context.record.get(name)
-    if known is None:
-        return replace(column.format, bounds=bounds_of(column.cells) if context.is_first else ())
-    keeps_codes = NO_CODES in column.format.missing  # The encoding must not mask what the reader has kept.
-    return replace(known, missing=column.format.missing) if keeps_codes else known
 
 
 def _starts_with(file: BinaryIO, *signatures: bytes) -> bool:
@@ -199,7 +181,7 @@ def _open_text(file: BinaryIO, context: Context) -> Iterator[TextIO]:
     """The training file's encoding takes the place of cp1252."""
     given, usual = context.options.encoding, context.record.encoding or "cp1252"
     try:
-        with io.TextIOWrapper(file, given or _detect_encoding(file, usual, context)) as text:
+        with io.TextIOWrapper(file, given or _detect_encoding(file.read(), usual, context)) as text:
             yield text
     except KernwerkError as error:  # Under a wrong encoding, any step may be the one that fails.
         if text.encoding in (given, "utf_8"):
@@ -213,11 +195,7 @@ def _open_text(file: BinaryIO, context: Context) -> Iterator[TextIO]:
         ) from error
 
 
-def _detect_encoding(file: BinaryIO, usual: str, context: Context) -> str:
-    if all(block.isascii() and 0 not in block for block in iter(partial(file.read, _BLOCK_BYTES), b"")):
-        return "utf_8"
-    file.seek(0)
-    data = file.read()
+def _detect_encoding(data: bytes, usual: str, context: Context) -> str:
     wide = _WIDE_ENCODINGS if b"\0" in data else []  # In these, every line end has a zero byte.
     found = from_bytes(data, cp_isolation=["utf_8", *wide, usual], threshold=100)
     # The library ranks by how much a text looks like prose, and so takes the − or ° of UTF-8 for cp1252.
