@@ -154,6 +154,9 @@ class Predictor:
     def read(self, path: str | Path, **how: Any) -> pd.DataFrame:
         """Read a table as the training file was read. `predict` does this with a path.
 
+        Only the format, encoding, separator and layout are inferred again. Other spellings with one meaning,
+        such as `1,5`, are converted, and times in another zone are put on the training file's clock.
+
         Args:
             path: A table that has all of `columns`.
             **how: Fields of `Reading`, such as `dayfirst`, for a file that differs from the training file.

@@ -53,6 +53,22 @@ def read_table(
 ) -> pd.DataFrame:
     """Read a table, and infer its layout, its locale and the type of each column.
 
+    The content decides the format, whatever the suffix. What was inferred goes to the logger `kernwerk`.
+
+    - **Layout.** Blank rows, comments and repeated headers are skipped. So are titles, units, footnotes,
+      totals and means, with a warning. A header of several rows is joined, and a column without a name is
+      `Unnamed: N`. A Parquet file's index becomes a column, unless it only numbers the rows.
+    - **Numbers** may be written as `1.234,5`, `1 234.5`, `(3)`, `3-` or `$ -`. Whole numbers stay exact. A
+      column with a typo, or with a flagged value such as `<0.1`, stays text.
+    - **Dates** such as `2024-01`, `2024M01`, `2024-Q1` and `2024-W05` are the period's first day. `45296` and
+      `20240105` stay numbers, and times without a date stay text. A column of several offsets comes in UTC.
+    - **Durations** may be written as `26:30:00` or `1 day, 2:30:00`.
+    - **Booleans** are `true` and `false` in any case, while `yes` and `no` stay text.
+    - **Missing** are empty cells, `?`, `N/A`, `NaN`, `NULL`, spreadsheet errors, and `NA` except among
+      two-letter codes. Among numbers and dates, so are `None`, `-`, `.` and the like.
+    - **Text** is trimmed and normalised to NFC. Variants get the commonest spelling, unless case has a
+      meaning in the column, as in `mW` and `MW`.
+
     Args:
         path: A CSV, TSV, Parquet or Excel file, which may be compressed.
         missing: Further codes for missing values, such as −200: one, a list, or a mapping by column.

@@ -1,4 +1,8 @@
-"""Further fits: by folds, where a run has no good held-out rows, and for further rows of known blocks."""
+"""Further fits: by folds, where a run has no good held-out rows, and for further rows of known blocks.
+
+They have no callbacks or loggers, and a resumed run repeats them. There are none for data that is read on
+demand, or for a module that cannot be copied.
+"""
 
 import logging
 from collections.abc import Callable

@@ -34,6 +34,9 @@ class TorchVision(Model):
     It maps (n, channels, height, width) images of one or three channels to (n, outputs). With pretrained
     weights, `prepare` initialises the new layer by a linear probe.
 
+    The weights must cover every layer but the last, and a prefix such as `model.` is dropped from their
+    names. The last layer is kept if it has the right size and, from an earlier run, the same outputs.
+
     Args:
         shape: The data's shape.
         name: The architecture, as in `torchvision.models.list_models`.
