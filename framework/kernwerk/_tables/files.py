@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from decimal import Decimal
 from functools import partial
 from itertools import chain, count, product
@@ -27,8 +28,17 @@ from xopen import xopen
 from kernwerk._errors import KernwerkError, suggestion
 from kernwerk._storage.upgrade import FORMAT_2
 from kernwerk._tables.cells import STORED_PERCENT, Column, RawTable, TypedColumn, format_cell
-from kernwerk._tables.codes import infer_codes
-from kernwerk._tables.context import Context, ReadOptions, Record, check_options, fold_name, listing
+from kernwerk._tables.codes import bounds_of, infer_codes
+from kernwerk._tables.context import (
+    NO_CODES,
+    ColumnFormat,
+    Context,
+    ReadOptions,
+    Record,
+    check_options,
+    fold_name,
+    listing,
+)
 from kernwerk._tables.conversion import convert, prepare_column
 from kernwerk._tables.delimited import read_delimited
 from kernwerk._tables.layout import find_summaries
@@ -130,11 +140,18 @@ def _make_habits(columns: dict[str, TypedColumn], has_header: bool, context: Con
         habits["decimal"] = options.decimal or min(context.decimals)
     if options.timezone != FORMAT_2:
         formats = {
-            name: context.record.get(name) or columns[name].format
-            for name in filter(context.is_used, columns)
+            name: _format_of(name, columns[name], context) for name in filter(context.is_used, columns)
         }
         habits["record"] = Record(formats, context.sep, has_header, options.encoding).to_json()
     return habits
+
+
+def _format_of(name: str, column: TypedColumn, context: Context) -> ColumnFormat:
+    known = context.record.get(name)
+    if known is None:
+        return replace(column.format, bounds=bounds_of(column.cells) if context.is_first else ())
+    keeps_codes = NO_CODES in column.format.missing  # The encoding must not mask what the reader has kept.
+    return replace(known, missing=column.format.missing) if keeps_codes else known
 
 
 def _starts_with(file: BinaryIO, *signatures: bytes) -> bool:
