@@ -36,6 +36,7 @@ SECTIONS = [
     "accuracy.feature_losses",
     "accuracy.equalised_odds",
     "accuracy.multi_output",
+    "accuracy.mixed",
     "accuracy.matrix_kernel",
     "accuracy.transforms",
     "accuracy.distributions",

@@ -35,7 +35,7 @@ from kernwerk_plugins.matrix_kernel._problem import (
     thin,
 )
 from kernwerk_plugins.matrix_kernel._selection import Validation
-from kernwerk_plugins.matrix_kernel._targets import LogTargets
+from kernwerk_plugins.matrix_kernel._targets import LogTargets, column_medians
 
 #: The fits of an average, in the order of its shares.
 CANDIDATE_NAMES = ("block descent", "linear", "Laplacian, learned metric", "Matérn, learned metric")
@@ -323,11 +323,20 @@ def _fit_ridges(
 ) -> _CandidateFit:
     """In float32 where that is quicker, and again in float64 if a chosen ridge is too small for it."""
     if candidate.kind == "linear":
-        problem = replace(problem, logs=None)
+        problem = replace(problem, logs=None, weights=_discount_far_rows(problem.x, problem.weights))
     final = _Basis(candidate, problem, has_trend)
     bases = [final if each is candidate else _Basis(each, problem, has_trend) for each, _, _ in trials]
     fit = _fit_on_bases(problem, trials, final, bases, torch.float32) if final.suits_float32 else None
     return fit or cast(_CandidateFit, _fit_on_bases(problem, trials, final, bases, torch.float64))
+
+
+def _discount_far_rows(x: Tensor, weights: RowWeights) -> RowWeights:
+    """Rows far from the rest are noisier as a rule, as large towns are, and would decide the slopes."""
+    centres = column_medians(thin(x, _CHUNK_ROWS)).double()
+    squares = torch.cat([(part - centres).square().sum(1, keepdim=True) for part in x.split(_CHUNK_ROWS)])
+    usual = column_medians(squares)
+    values = weights.values * (1 + squares / usual.where(usual > 0, squares.mean().clamp_min(1))).rsqrt()
+    return RowWeights(values / values.mean())
 
 
 def _fit_on_bases(
