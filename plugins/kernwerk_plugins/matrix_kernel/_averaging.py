@@ -79,6 +79,9 @@ _MAX_METRIC_ROWS = 10_000
 _EVENNESS = 2.0
 # Axes that are estimated from fewer rows for each output follow the noise.
 _ROWS_PER_AXIS = 4
+# Up to so many classes, scores are near probabilities, and an average is kept unless it makes clearly more
+# mistakes. With more, it must make clearly fewer.
+_FEW_CLASSES = 5
 # Of an output's variance. A lower noise level would let one output alone decide for all.
 _MIN_NOISE = 0.03
 
@@ -152,8 +155,8 @@ class Average:
         roots = self.problem.weights.roots[self.problem.validation.rows]
         shares = choose_shares(residuals * roots, classifies)
         if classifies:  # A lower squared error on one-hot targets need not mean fewer wrong classes.
-            averaged = (residuals * shares[:, None]).sum(0)
-            if is_clear_gain(self._mistakes(averaged) - self._mistakes(descent)):
+            gains = self._mistakes(descent) - self._mistakes((residuals * shares[:, None]).sum(0))
+            if is_clear_gain(-gains) if descent.shape[1] <= _FEW_CLASSES else not is_clear_gain(gains):
                 shares[0], shares[1:] = 1, 0
         for candidate, own in zip(self.candidates, shares[1:], strict=True):
             candidate.scale_outputs(own)
