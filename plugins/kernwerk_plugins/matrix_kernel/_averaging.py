@@ -50,7 +50,9 @@ _DEFAULT_RANK, _LEAST_RANK = 1024, 32
 _MIN_PROBED_ROWS, _PROBED_RANK = 1200, 128
 # For each number of features: it suffices if the last doubling cut the error by less than the first share, or
 # if after one more such fall, all log errors would still trail the best candidate's by the second.
-_ENOUGH = {256: (0.005, 0.05), 512: (0.04, 0.0)}
+_ENOUGH = {256: (0.005, 0.05), 512: (0.015, 0.0)}
+# With fewer rows for each feature, noise eats up a further doubling, so that share rises, up to this factor.
+_ROWS_PER_FEATURE, _MOST_RISE = 16, 2.5
 # After so large a fall, the best candidate gets all its features at once.
 _LARGE_GAIN = 0.12
 # Of the largest eigenvalue: thirty times float32's rounding, whose effect is then a few percent of the noise.
@@ -309,6 +311,7 @@ def _choose_ranks(
     errors = {candidate: log_errors(candidate, _PROBED_RANK) for candidate in growing}
     for rank, (small, behind) in _ENOUGH.items():
         before, errors = errors, errors | {candidate: log_errors(candidate, rank) for candidate in growing}
+        small *= min(max(_ROWS_PER_FEATURE * rank / len(problem.x), 1), _MOST_RISE)
         best = torch.stack(list(errors.values())).amin(0)
         for candidate in growing.copy():
             own, gains = errors[candidate], (before[candidate] - errors[candidate]).nan_to_num()
@@ -466,7 +469,7 @@ class _Basis:
     def _at_rows(self, rows: Tensor) -> Tensor:
         """The features if they are held, or else the kernel at the landmarks."""
         if self._features is not None:
-            return self._features.T.index_select(1, rows).T  # They lie by column.
+            return self._features[rows]
         parts, x = rows.split(tile_side(rows.device) // 2), self._problem.x
         if self._coded:
             return torch.cat([self._coded(part, self._pivots) for part in parts])
