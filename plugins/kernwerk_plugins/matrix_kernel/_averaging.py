@@ -46,15 +46,15 @@ _MIN_ROWS = 12
 _MAX_EXACT_ROWS = 2000
 # The default number of features, and the fewest that are worth a fit where memory is short.
 _DEFAULT_RANK, _LEAST_RANK = 1024, 32
-# On more rows, a candidate is first fitted with so many features, which are then doubled.
-_MIN_PROBED_ROWS, _PROBED_RANK = 1200, 128
-# For each number of features: it suffices if the last doubling cut the error by less than the first share, or
-# if after one more such fall, all log errors would still trail the best candidate's by the second.
-_ENOUGH = {256: (0.005, 0.05), 512: (0.015, 0.0)}
-# With fewer rows for each feature, noise eats up a further doubling, so that share rises, up to this factor.
-_ROWS_PER_FEATURE, _MOST_RISE = 16, 2.5
-# After so large a fall, the best candidate gets all its features at once.
-_LARGE_GAIN = 0.12
+# On more rows, a candidate is first fitted with so many features, and with half as many.
+_MIN_PROBED_ROWS, _PROBED_RANK = 1200, 256
+# They suffice if the error then falls by less than this, or would trail the best after so many such falls.
+_SMALL_GAIN, _FURTHER_FALLS = 0.005, 2
+# Twice as many suffice for all but the best candidate, and for that if they gain less than this. On fewer
+# rows noise eats up more of the next doubling, so the bar rises in proportion, up to the last factor.
+_CLEAR_GAIN, _MANY_ROWS, _MOST_RISE = 0.015, 8000, 2.5
+# A first fall of so many times that bar promises a second above it, which then need not be measured.
+_SURE_GAIN = 3
 # Of the largest eigenvalue: thirty times float32's rounding, whose effect is then a few percent of the noise.
 _FLOAT32_RIDGE = 3.6e-6
 # Square arrays at once: Gram matrices under four metrics, two sets of eigenvectors, and LAPACK's own.
@@ -301,26 +301,32 @@ def _choose_ranks(
     )
     if not problem.chooses_rank or (problem.rank or math.inf) < _DEFAULT_RANK:
         return needs
-    weights, growing = problem.weights[problem.validation.rows], [c for c in trials if c.kind != "linear"]
+    weights, kernels = problem.weights[problem.validation.rows], [c for c in trials if c.kind != "linear"]
 
-    def log_errors(candidate: Candidate, rank: int) -> Tensor:
-        probe = replace(problem, rank=rank)
-        needs[candidate] = probe, (fit := _fit_ridges(candidate, probe, trials[candidate], False))
-        return weights.mean(fit.residuals.square()).log()
+    def probe(candidate: Candidate, rank: int) -> Tensor:
+        """The log errors with so many features, which the candidate keeps unless it is given more."""
+        own = replace(problem, rank=rank)
+        needs[candidate] = own, (fit := _fit_ridges(candidate, own, trials[candidate], False))
+        return weights.mean(fit.residuals.square()).log().nan_to_num()
 
-    errors = {candidate: log_errors(candidate, _PROBED_RANK) for candidate in growing}
-    for rank, (small, behind) in _ENOUGH.items():
-        before, errors = errors, errors | {candidate: log_errors(candidate, rank) for candidate in growing}
-        small *= min(max(_ROWS_PER_FEATURE * rank / len(problem.x), 1), _MOST_RISE)
-        best = torch.stack(list(errors.values())).amin(0)
-        for candidate in growing.copy():
-            own, gains = errors[candidate], (before[candidate] - errors[candidate]).nan_to_num()
-            gain = gains.mean().maximum(gains.max() / 4)
-            suffices = gain < small or (own - gains > best + behind).all()
-            if not suffices:
-                needs[candidate] = problem, None
-            if suffices or (gains[own <= best] > _LARGE_GAIN).any():
-                growing.remove(candidate)
+    def overall(gains: Tensor) -> Tensor:
+        return gains.mean().maximum(gains.max() / 4)
+
+    half, errors = (
+        torch.stack([probe(c, rank) for c in kernels]) for rank in (_PROBED_RANK // 2, _PROBED_RANK)
+    )
+    gains, best = half - errors, errors.amin(0)
+    bar = _CLEAR_GAIN * min(max(_MANY_ROWS / len(problem.x), 1), _MOST_RISE)
+    for j, candidate in enumerate(kernels):  # The gains become those of the next doubling.
+        is_sure = (errors[j] <= best).any() and overall(gains[j]) > _SURE_GAIN * bar
+        if overall(gains[j]) < _SMALL_GAIN or (errors[j] - _FURTHER_FALLS * gains[j] > best).all():
+            gains[j] = 0
+        elif not is_sure:
+            gains[j] = errors[j] - probe(candidate, 2 * _PROBED_RANK)
+    errors -= gains
+    for candidate, own, gain in zip(kernels, errors, gains, strict=True):
+        if (own <= errors.amin(0)).any() and overall(gain) > bar:
+            needs[candidate] = problem, None
     return needs
 
 
@@ -464,7 +470,7 @@ class _Basis:
 
     @property
     def suits_float32(self) -> bool:
-        return self._gram is not None or (self._features is not None and self.width > 2 * _PROBED_RANK)
+        return self._gram is not None or (self._features is not None and self.width > _PROBED_RANK)
 
     def _at_rows(self, rows: Tensor) -> Tensor:
         """The features if they are held, or else the kernel at the landmarks."""
