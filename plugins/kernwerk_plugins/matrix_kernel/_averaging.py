@@ -52,7 +52,7 @@ _MIN_PROBED_ROWS, _PROBED_RANK = 1200, 256
 _SMALL_GAIN, _FURTHER_FALLS = 0.005, 2
 # Twice as many suffice for all but the best candidate, and for that if they gain less than this. On fewer
 # rows noise eats up more of the next doubling, so the bar rises in proportion, up to the last factor.
-_CLEAR_GAIN, _MANY_ROWS, _MOST_RISE = 0.015, 8000, 2.5
+_CLEAR_GAIN, _MANY_ROWS, _MOST_RISE = 0.015, 10_000, 3.5
 # A first fall of so many times that bar promises a second above it, which then need not be measured.
 _SURE_GAIN = 3
 # Of the largest eigenvalue: thirty times float32's rounding, whose effect is then a few percent of the noise.
