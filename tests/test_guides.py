@@ -36,7 +36,7 @@ def test_random_cross_validation_picks_the_wrong_calibration_of_the_gas_sensor(d
     assert errors.idxmin().tolist() == ["boosting", "ridge"]
 
 
-def test_the_concrete_needs_190_to_195_kg_of_water(docs, real_data):
+def test_the_concrete_needs_just_under_195_kg_of_water(docs, real_data):
     real_data("multi_output/slump.csv.gz")
     chance = figures.concrete(docs)
     assert chance.idxmax() in (190, 195)
