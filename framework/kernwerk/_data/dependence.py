@@ -19,6 +19,7 @@ from kernwerk._interfaces.data import Split, hold_out_indices
 from kernwerk.utils import list_some, parse_setting, permutation
 
 Kind = Literal["groups", "clusters", "time"]
+# A series is cut into so many blocks.
 _TIME_BLOCKS = 10
 # Fewer rows show no dependence.
 _MIN_ROWS = 30
@@ -38,6 +39,7 @@ _CHOSEN_SETTINGS, _NEIGHBOURING_BLOCKS = 4.0, 3.0
 # Test groups are at least so many, or this share. The most typical of so many random draws is taken.
 _MIN_TEST_GROUPS, _MAX_TEST_SHARE, _DRAWS = 4, 0.2, 64
 
+# Fewer clusters are not held out whole.
 _MIN_CLUSTERS = 10
 # Clusters of uneven size must count for so many even ones.
 _MIN_EVEN_CLUSTERS = 8

@@ -476,7 +476,7 @@ def _limits_of_output(targets: Tensor, predictions: Tensor, residuals: Tensor) -
     if least >= 0:
         if whole or skew > CLEAR_SKEW or _would_cross(predictions, residuals):
             lower = 0.0
-        if 0.5 < greatest <= 1:
+        if 0.5 < greatest <= 1:  # Shares or percentages reach the upper half of their range.
             is_bounded = lower == 0 or greatest - least > 0.8 or skew < -CLEAR_SKEW
             if is_bounded or _would_cross(1 - predictions, residuals):
                 lower, upper = 0.0, 1.0

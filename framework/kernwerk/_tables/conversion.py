@@ -71,6 +71,7 @@ _TRUTHS = BOOLEANS | {"1": True, "0": False, "1.0": True, "0.0": False, "yes": T
 _PLAIN, _AMBIGUOUS = re.compile(r"-?\d+([.,]\d*)?([eE][-+]?\d+)?"), re.compile(AMBIGUOUS_NUMBER)
 _ISO = re.compile(ISO)
 _EIGHTY = {"whole": 80, "fraction": 0.8}
+# Bare numbers fit the scale of the percentages beside them if they lie within this factor of those.
 _SCALE_SLACK = 3
 # Training numbers up to the first size are likely fractions, and those beyond the second are not.
 _MAX_FRACTION, _MAX_RATIO = 2, 10

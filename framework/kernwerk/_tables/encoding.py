@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 #: Receives a warning about cells unlike any in training.
 Warn = Callable[[str], None]
 
+# The commonest levels get an input each, and the others are pooled.
 _MAX_LEVELS = 100
 # In a tiny table, this share of the rows is too large to do without an input, however few they are.
 _LARGE_SHARE = 0.1

@@ -4,6 +4,10 @@ A cause can help to predict an effect that it does not touch. The gain then leak
 control: a mediator that is measured with noise or too seldom, or a driver that was not measured. Each guard
 says how much of an edge such a leak could make, and the rest is tested again.
 
+A low-rank plus sparse model of the coefficients removes a hidden driver as well, but takes a measured hub for
+one. A full state-space likelihood also removes the leak of a very noisy mediator, but takes seconds for three
+nodes, and selects mostly false edges on a chain that is sampled at every third step.
+
 All matrices are (causes, effects) in NumPy, and all strengths are partial correlations.
 """
 

@@ -1,6 +1,7 @@
 """The penalty on what learned features tell of groups or sensitive attributes, perhaps given the target.
 
 `GroupHSICLoss` and `HSICPenalty` both make a `GroupPenalty` of each batch, and call it with their features.
+Given the target, it is HSCIC with a partition in place of a kernel regression, so it needs no held-out rows.
 """
 
 import math

@@ -41,7 +41,7 @@ _WIDE, _MEDIAN, _NARROW = range(3)
 # On the median bandwidth: √6, 1 and ½.
 _FACTORS = tuple(math.sqrt(POWERS[_MEDIAN] / power) for power in POWERS)
 # Each pair's share of the level. A signal that a narrow kernel sees is usually far beyond its threshold, so
-# a small share costs it little, while weak smooth signals gain from every bit.
+# a small share costs it little, while weak smooth signals gain from every bit. Chosen on simulations.
 _WEIGHTS = {
     (_MEDIAN, _MEDIAN): 0.1,
     (_WIDE, _WIDE): 0.7,
