@@ -190,7 +190,8 @@ class BatchLayout:
         target = self.target or _among(items, _TARGET_KEYS)
         if self.labelled and not self.target and len(target) != 1:
             raise KernwerkError(
-                f"A batch has the keys {_listing(items)}, which do not tell the target. Set data.target."
+                f"A batch has the keys {_listing(items)}, and it is unclear which is the target. Set "
+                "data.target."
             )
         usual = [key for key in _among(items, _GROUP_KEYS) if _is_column(items[key]) and key not in target]
         group = self.group or usual[: self.infers_group]
@@ -282,7 +283,7 @@ class BatchLayout:
         is_single = targets.shape[1] == 1
         if self.task == "classification" and not (is_single and (targets.double() % 1 == 0).all()):
             raise KernwerkError(
-                "data.task=classification needs one whole number a row. For several 0/1 labels, use "
+                "data.task=classification needs one integer class for each row. For several 0/1 labels, use "
                 "data.task=multilabel."
             )
         if self.task == "classification" or (
@@ -345,7 +346,7 @@ def _as_groups(part: Any) -> Tensor:
     if not _is_column(groups) or not (groups.isfinite() if groups.is_floating_point() else groups >= 0).all():
         raise KernwerkError(
             "An item's group, which by default is its third part, must be one whole number from 0 up, or one "
-            "finite float. If it is no group, set data.group=null."
+            "finite float. If it is not a group, set data.group=null."
         )
     return groups.flatten() if groups.is_floating_point() else groups.flatten().long()
 

@@ -140,7 +140,7 @@ def _for_model(data: Data, forward: Forward | None, ranks: Ranks) -> Data:
     """Match the splits' classes, and leave them the inputs that the model takes."""
     splits: dict[str, Any] = match_classes(data._splits, ranks)
     if data.train._parts and not data.normalised:
-        raise KernwerkError("Several inputs reach the model as they are. Give the Data normalised=True.")
+        raise KernwerkError("Several inputs cannot be standardised. Create the Data with normalised=True.")
     if forward is None or not data.normalised:
         return replace(data, **splits)
     layout = replace(data._layout or BatchLayout(), forward=forward)
@@ -325,7 +325,7 @@ def _assemble(name: str, splits: dict[str, Samples], layout: BatchLayout, roles:
     outputs = "classes" if shape.classification else "label" if shape.multilabel else "target value"
     outputs += "s" * (shape.n_outputs > 1 and not shape.classification)
     parts = ", ".join(f"{key} ({dtype})" if isinstance(key, str) else dtype for key, dtype, _ in shape.parts)
-    inputs = f"the inputs {parts}," if parts else f"inputs of {shape.inputs}"
+    inputs = f"the inputs {parts}," if parts else f"inputs of shape {shape.inputs}"
     note = f"Data: {name}, with {inputs} and {shape.n_outputs} {outputs}.{roles}"
     logging.getLogger("kernwerk").info(note)
     others: dict[str, Any] = {name: splits.get(name) for name in ("validation", "target")}

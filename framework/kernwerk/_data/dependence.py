@@ -164,12 +164,15 @@ class Dependence:
         columns = list_some(listed, _MAX_LISTED)
         if self.kind == "groups" and listed:
             column = listed[0].partition("=")[0]
-            return f"Rows with the same {column} have like errors, so each such subject is held out whole."
+            return f"Rows with the same {column} have correlated errors, so each subject is held out whole."
         if self.kind == "groups":
             return f"The {count:,} groups are held out whole, so errors are those of new groups."
         if self.kind == "clusters":
             which = f"with the same {columns}" if columns else "that are nearly the same"
-            return f"Rows {which} form {count:,} clusters with like errors, so whole clusters are held out."
+            return (
+                f"Rows {which} form {count:,} clusters with correlated errors, so whole clusters are held "
+                "out."
+            )
         return f"The rows are a series in the order of {columns or 'the data'}, and are held out in blocks."
 
     def within(self, rows: Split, times: Sequence[int] = ()) -> "Dependence | None":

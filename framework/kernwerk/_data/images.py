@@ -212,10 +212,12 @@ def find_images(path: str | Path) -> list[str]:
     others: list[str] = []
     _walk(str(root), (), images, others)
     if not images:
-        example = f" {others[0]} is no JPEG, PNG or the like; convert or unpack it." if others else ""
+        example = (
+            f" {others[0]} is not an image such as a JPEG or PNG; convert or unpack it." if others else ""
+        )
         raise KernwerkError(f"{path} holds no image.{example}")
     if others:
-        warn(f"Left out {len(others):,} of the files in {path}, which are no images, such as {others[0]}.")
+        warn(f"Left out {len(others):,} of the files in {path}, which are not images, such as {others[0]}.")
     return images
 
 

@@ -324,7 +324,8 @@ class SeededSampler:
             if len(order) >= length:
                 return order[:length]
         raise KernwerkError(
-            "The sampler draws hardly any row but those held out. Set solver.validation_fraction=0."
+            "The sampler draws almost only the rows that are held out for validation. Set "
+            "solver.validation_fraction=0."
         )
 
     def batches(self, seed: int, epoch: int) -> list[np.ndarray]:

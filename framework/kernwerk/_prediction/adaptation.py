@@ -161,9 +161,7 @@ def _order_by_output(given: Any, shape: Shape) -> Tensor:
 
 def _refuse_labels(pipeline: Pipeline) -> None:
     if pipeline.shape.multilabel:
-        raise KernwerkError(
-            "A model of several labels a row cannot be adapted. Train it on the new rows too."
-        )
+        raise KernwerkError("A multi-label model cannot be adapted. Train it on the new rows too.")
 
 
 def _calibration_entry(pipeline: Pipeline, calibration: Calibration) -> CalibrationEntry:

@@ -90,7 +90,7 @@ class Export(Task):
         return Result(
             f"Export of {self._run}",
             {"export/bytes": file.stat().st_size, "export/difference": difference},
-            Table("The inputs, and last the output", ["name", "dtype", "shape"], lines),
+            Table("The inputs and, in the last row, the output", ["name", "dtype", "shape"], lines),
             notes=[
                 *_describe(predictor),
                 f"On made-up rows, the file differs from predict by at most {difference:.1g}"
@@ -339,14 +339,14 @@ def _describe(predictor: Predictor) -> Iterator[str]:
     if shape.columns:
         yield f"The input's columns, in the data's own units: {list_some(shape.columns, _MAX_LISTED)}."
     if predictor.encoding:
-        yield "load(run).encoding.apply(frame) makes these of a table, and fills its empty cells."
+        yield "load(run).encoding.apply(frame) computes these from a table, and fills its empty cells."
     if images:
         custom = "goes through data.transform. Unless that gives a tensor, it " if images.transform else ""
         side = round(images.size * RESIZE_OVER_CROP)
         yield (
             f"An RGB image {custom}is resized to a shorter side of {side}, and cropped to its central "
-            f"{images.size}×{images.size} pixels. On a scale from 0 to 1, its channels then lose the means "
-            f"{tuple(images.mean)} and are divided by {tuple(images.std)}."
+            f"{images.size}×{images.size} pixels. On a scale from 0 to 1, the means {tuple(images.mean)} are "
+            f"then subtracted from its channels, which are divided by {tuple(images.std)}."
         )
     if not (shape.columns or images):
         yield "The inputs are as in a training batch, after any collate_fn and batch hooks."

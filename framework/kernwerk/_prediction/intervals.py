@@ -134,10 +134,12 @@ class IntervalCalibration:
             predictions = check_matrix("predictions", predictions, count, outputs, allow_nan=True)
             predictions = predictions.to(residuals)
             if (predictions.isnan() & ~residuals.isnan()).any():
-                raise KernwerkError("predictions holds NaN where there is a residual. Give each its own.")
+                raise KernwerkError(
+                    "predictions holds NaN where there is a residual. Give a prediction for each residual."
+                )
         if training_targets is not None:
             if predictions is None:
-                raise KernwerkError("Natural limits need the held-out predictions. Pass predictions too.")
+                raise KernwerkError("training_targets needs the held-out predictions. Pass predictions too.")
             training_targets = check_matrix(
                 "training_targets", training_targets, None, outputs, allow_nan=True
             )

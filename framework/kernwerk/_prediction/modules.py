@@ -197,7 +197,7 @@ def stack_checkpoints(members: Sequence[Mapping[str, Any]], weights: Any) -> dic
         )
     first = members[0]
     if first["shape"].get("multilabel"):
-        raise KernwerkError("Models of several labels a row cannot be stacked. Average their probabilities.")
+        raise KernwerkError("Multi-label models cannot be stacked. Average their probabilities.")
     forms = [(Shape(**each["shape"]), each["encoding"], each["images"]) for each in members]
     if any(form != forms[0] for form in forms):
         raise KernwerkError("The members of a stack must have the same columns and targets. Fit them alike.")

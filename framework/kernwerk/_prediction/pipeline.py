@@ -152,7 +152,10 @@ class Pipeline:
     def record_features(self) -> AbstractContextManager[list[Tensor]]:
         """Give a list, to which each forward pass of the model adds its (rows, features)."""
         if "members" in self.checkpoint:
-            raise KernwerkError("This run holds a stack of several models, which has no one last layer.")
+            raise KernwerkError(
+                "This run holds a stack of several models, so it has no single last layer to take features "
+                "from."
+            )
         return recording_features(self.model)
 
     def curves(self, inputs: Tensor, at: Any) -> Tensor:
@@ -200,9 +203,7 @@ class Pipeline:
 
     def refuse_labels(self, what: str) -> None:
         if self.shape.multilabel:
-            raise KernwerkError(
-                f"This model predicts several labels a row, so it has no {what}. Use probabilities."
-            )
+            raise KernwerkError(f"This is a multi-label model, so it has no {what}. Use probabilities.")
 
     def require_regression(self) -> None:
         self.refuse_labels("intervals, quantiles or draws")
@@ -290,7 +291,7 @@ class RowReader:
         from kernwerk._tables.files import read
 
         if self.columns is None:
-            raise KernwerkError("This model takes images or arrays, and no table. Give predict an array.")
+            raise KernwerkError("This model takes images or arrays, not a table. Give predict an array.")
         encoding = self.encoding or Encoding(())
         options = Reading(**{**how, "missing": [how.get("missing"), *encoding.missing]})
         inputs = dict.fromkeys([*self.columns, *targets], ()) | levels_of(encoding)
@@ -374,7 +375,7 @@ class RowReader:
                 )
             if not value.isfinite().all() or not (cast.is_floating_point() or (cast == value).all()):
                 raise KernwerkError(
-                    f"The input {name(key)} holds NaN, infinity, or values that are no {dtype}."
+                    f"The input {name(key)} holds NaN, infinity, or values that are not {dtype}."
                 )
         return Inputs(inputs)
 

@@ -166,7 +166,7 @@ class Predict(Task):
             before = metrics["adapt/mse_before"] = (adaptation["error_before"] * variances).mean().item()
             after = metrics["adapt/mse_after"] = (adaptation["error_after"] * variances).mean().item()
             change = f"from {format_number(before)} to {format_number(after)}"
-            note += f" Their mean squared error goes {change}, each left out in turn."
+            note += f" Their mean squared error goes {change}, by leave-one-out cross-validation."
         return metrics, [note]
 
     def _check_levels(self, predictor: Predictor) -> None:
@@ -310,7 +310,7 @@ def _describe_coverage(coverage: dict[str, float], level: float, classes: bool) 
     if len(coverage) <= 2:
         return f"{text}."
     worst = min(list(coverage)[1:], key=coverage.__getitem__)
-    return f"{text}, and least of {worst.removeprefix(f'{_COVERAGE}/')!r}: {coverage[worst]:.1%}."
+    return f"{text}. The lowest is for {worst.removeprefix(f'{_COVERAGE}/')!r}: {coverage[worst]:.1%}."
 
 
 def _warn_of_range(outside: pd.DataFrame) -> None:
@@ -333,4 +333,4 @@ def _summarise(added: _Columns) -> Table:
         shares = [*zip(map(str, labels), counts.tolist(), strict=True)]
         return Table("Predictions", ["class", "rows"], shares, has_rows=True)
     rows = [[name, len(v), *map(float, (v.min(), v.mean(), v.max()))] for name, v in added.items()]
-    return Table("Predictions", ["column", "rows", "least", "mean", "greatest"], rows, has_rows=True)  # type: ignore[arg-type]
+    return Table("Predictions", ["column", "rows", "min", "mean", "max"], rows, has_rows=True)  # type: ignore[arg-type]

@@ -108,7 +108,7 @@ def numbers_in(column: pd.Series) -> np.ndarray:
     if is_odd.any() and len(wrong := np.flatnonzero(is_odd & cells.notna().to_numpy())):
         raise KernwerkError(
             f"Column {column.name!r} holds {str(cells.iloc[wrong[0]])!r} in data row {wrong[0] + 1}, which "
-            "is no finite number. Correct it, or leave the column out."
+            "is not a finite number. Correct it, or leave the column out."
         )
     return values
 
@@ -159,7 +159,9 @@ def group_columns(label: Any, members: Any, names: Sequence[str], numbers_name: 
     for member in (member for member in as_list(members) if member is not None):
         if isinstance(member, Integral) and not (numbers_name and str(member) in names):
             if isinstance(member, bool) or not 0 <= int(member) < len(names):
-                raise KernwerkError(f"A position in the group {label!r} is {member}, but must be a column's.")
+                raise KernwerkError(
+                    f"A position in the group {label!r} is {member}, but there is no column at that position."
+                )
             found.append(int(member))
         else:
             found += _match_member(label, str(member), names)
@@ -210,7 +212,7 @@ def id_columns(frame: Any, keep: Collection[str] = (), row_numbers: bool = True)
         if name not in keep and str(name).startswith("Unnamed: "):
             found[name] = "has no header, as a saved row index does"
         elif name not in keep and is_text and cells.nunique() > max(_FEW_LEVELS, cells.count() / 2):
-            found[name] = "has another text in most rows, as names and comments do"
+            found[name] = "has a different text in most rows, as names and comments do"
         elif row_numbers and isinstance(name, str) and _numbers_rows(name, cells):
             numbers.append(name)
     if len(found) + len(numbers) == frame.shape[1]:

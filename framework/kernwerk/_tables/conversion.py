@@ -245,7 +245,7 @@ def _convert_column(context: Context, name: str, column: Column) -> TypedColumn:
 def _convert_text(context: Context, name: str, column: TextColumn, known: ColumnFormat | None) -> TypedColumn:
     if column.kind == "text" or (column.kind in ("date", "duration") and _was_text(context, column)):
         if context.is_first and column.kind == "text" and column.unify_labels():
-            context.shared["Labels that are spelt in several ways are one in {}."].add(name)
+            context.shared["Different spellings of the same label are merged in {}."].add(name)
         return replace(column.as_text(), format=ColumnFormat("text", () if column.na_is_label else ("NA",)))
     if column.kind == "duration":
         odd = column.values.filter(~matches(column.values, DURATION))
@@ -293,7 +293,7 @@ def _to_numbers(context: Context, name: str, column: TextColumn, known: ColumnFo
     values = as_numbers(cells, has_gaps=not column.present.all())
     thousands = numbers.mark_among(f"{OTHER_MARK[decimal]} '", decimal)
     if thousands:
-        context.shared["Thousands marks are removed in {}."].add(name)
+        context.shared["Thousands separators are removed in {}."].add(name)
     sign, percent = _choose_sign(context, name, numbers, values, known)
     if percent == "fraction" and sign == "%":
         has_sign = matches(numbers.written, ".*%.*")
@@ -324,7 +324,11 @@ def _choose_decimal(context: Context, name: str, numbers: NumberCells, known: Co
         return found[0]
     whole = example.replace(".", "").replace(",", "")
     same, other = ("point", "comma") if "." in example else ("comma", "point")
-    why = "its marks are not the training file's" if found else "nothing shows what that means"
+    why = (
+        "its decimal mark differs from the training file's"
+        if found
+        else "the mark could be a decimal or a thousands separator"
+    )
     raise KernwerkError(
         f"has {example} in column {name!r}, and {why}. Set data.decimal={same} for the fraction, or "
         f"data.decimal={other} for {whole}."
@@ -486,8 +490,8 @@ def _choose_order(context: Context, name: str, column: TextColumn, known: Column
     if len(orders) != 1:
         years = ", or data.yearfirst=true" if dates.is_short.any() else ""
         raise KernwerkError(
-            f"has dates such as {dates.example()} in column {name!r}, and nothing shows their order. Set "
-            f"data.dayfirst=true or data.dayfirst=false{years}."
+            f"has dates such as {dates.example()} in column {name!r}, and it is unclear whether the day or "
+            f"the month comes first. Set data.dayfirst=true or data.dayfirst=false{years}."
         )
     context.notes.append(f"Dates in {name!r} are read {ORDERS[orders[0]]}.")
     return orders[0]

@@ -35,7 +35,7 @@ from kernwerk._tables.layout import Layout, find_layout, select_data
 # The sample has up to 1,000 lines, or 40 once it has this many characters.
 _MAX_LINES, _MIN_LINES, _SAMPLE_LENGTH = 1000, 40, 1 << 17
 _MAX_ROW_LENGTH = 1 << 25
-_UNCLOSED = "has a quotation mark that is never closed, or a vastly long row. Remove or double the mark."
+_UNCLOSED = "has a quotation mark that is never closed, or an extremely long row. Remove or double the mark."
 # Arrow reserves a whole block's bytes for each column. So blocks are small, and each column is copied.
 _RESERVED_BYTES, _CACHED_BYTES, _MIN_BLOCK_ROWS, _MIN_CHUNK_ROWS = 1 << 27, 1 << 21, 256, 2048
 
@@ -86,7 +86,7 @@ def _read_sample(text: TextIO, skip: int) -> list[str]:
     size = counted = 0
     for line in text:
         if len(line) > _MAX_ROW_LENGTH:
-            raise KernwerkError("has a line of more than 32 million characters, so it is no table.")
+            raise KernwerkError("has a line of more than 32 million characters, so it is not a table.")
         lines.append(line)
         if line.strip() and not line.startswith("#"):
             size, counted = size + len(line), counted + 1
@@ -297,8 +297,8 @@ def _align(table: RawTable, lines: list[str], header: str) -> None:
         found = [row[start:end] for start, end in spans] if spans else row.split(" ")
         if len(found) != width or not (spans or is_tight):
             raise KernwerkError(
-                f"has fewer cells in line {table.lines[position]}, and its columns are not aligned, so "
-                "nothing shows which are missing. Write NA for each."
+                f"has fewer cells in line {table.lines[position]}, and its columns are not aligned, so it is "
+                "unclear which are missing. Write NA for each."
             )
         for cells, cell in zip(columns, found, strict=True):
             cells[position] = " ".join(next(_split([cell], " "))[1])

@@ -155,14 +155,14 @@ class Encoding:
     def describe(self) -> Iterator[str]:
         """Yield a sentence each on the categories, the dates and the missing values, for a report."""
         done = {
-            "Categories, with an input for each level": [
+            "One-hot encoded (number of categories)": [
                 f.describe() for f in self._features if isinstance(f, Category)
             ],
-            "Dates, with what they give": [f.describe() for f in self._features if isinstance(f, Date)],
-            "A few dates lie far from all others, and count as average ones for the trend": [
+            "Features made from dates": [f.describe() for f in self._features if isinstance(f, Date)],
+            "A few dates lie far from all others, and get a neutral trend feature": [
                 f.column for f in self._features if isinstance(f, Date) and f.window
             ],
-            "Empty cells get the training median, and an input that marks them": [
+            "Empty cells are filled with the training median, and marked by an indicator": [
                 f.column for f in self._features if isinstance(f, Number) and f.marks_gaps
             ],
         }
@@ -340,7 +340,10 @@ class Date:
 
         dates = cells if cells.dtype.kind == "M" else pd.to_datetime(cells, format="ISO8601", errors="coerce")
         if dates.isna().any():
-            warn(f"{self.column!r} holds no date in {dates.isna().sum():,} rows. They count as average ones.")
+            warn(
+                f"{self.column!r} holds no date in {dates.isna().sum():,} rows. Those rows get neutral date "
+                "features."
+            )
         for index, cycle in enumerate(self.cycles):
             angle = 2 * math.pi * _phase(dates, cycle)
             out[:, 2 * index], out[:, 2 * index + 1] = np.nan_to_num([np.sin(angle), np.cos(angle)])
@@ -350,7 +353,7 @@ class Date:
             if is_stray.any():
                 warn(
                     f"{self.column!r} has {is_stray.sum():,} dates far from all others, such as "
-                    f"{dates[is_stray].iloc[0]:%Y-%m-%d}. They count as average ones for the trend."
+                    f"{dates[is_stray].iloc[0]:%Y-%m-%d}. Those rows get a neutral trend feature."
                 )
             out[:, -1] = np.nan_to_num(days - self.origin) * ~is_stray
 

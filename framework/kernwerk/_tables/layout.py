@@ -443,14 +443,16 @@ def _report_odd_rows(columns: list[pa.Array], lines: np.ndarray, layout: Layout,
     usual = max(row.width for row in layout.body[:1] + layout.body[1:-1])
     short = lines[np.isin(lines, [row.before + 1 for row in layout.body if len(row.cells) < usual])]
     if len(short):
-        context.notes.append(f"Some rows, as in line {short[0]}, have fewer cells, and lack their last ones.")
+        context.notes.append(
+            f"Some rows, as in line {short[0]}, have fewer cells, so their last columns are read as missing."
+        )
     for cells in (cells for cells in columns if holds(cells, "\n")):
         broken = np.flatnonzero(pc.match_substring(cells, "\n").to_numpy(zero_copy_only=False))
         swallowed = broken[pc.count_substring(cells.take(broken), context.sep).to_numpy() > max(1, usual - 2)]
         if len(swallowed):
             context.warnings.append(
-                f"A quoted cell in line {lines[swallowed[0]]} runs over several lines that look like "
-                "rows. If its quotation mark is a slip, remove it."
+                f"A quoted cell in line {lines[swallowed[0]]} runs over several lines that look like rows. "
+                "If its quotation mark is a mistake, remove it."
             )
 
 

@@ -38,7 +38,10 @@ def put_in_zone(
         local = given or zone
     if zone is None:
         if has_zone.any():
-            warn("has time zones, unlike in training, and is read by its clock. Set data.timezone.")
+            warn(
+                "has time zones, unlike in training, so its local times are used and the zones ignored. Set "
+                "data.timezone."
+            )
         return clock
     if lacks_zone.any() and not given:
         warn(f"has times without a zone, which are taken to be in {zone}. If not, set data.timezone.")
@@ -51,8 +54,9 @@ def put_in_zone(
             return times.tz_convert(given).tz_localize(None).tz_localize(zone)
         if ((abs(times.tz_localize(None) - clock) == _HOUR) & (offsets != 0 * _HOUR) & has_zone).any():
             warn(
-                f"is an hour off training's {zone}, and is converted to that. If this is a change of summer "
-                "time, set data.timezone to the place's zone, such as Europe/Berlin."
+                f"has a time zone that is an hour away from the training data's, {zone}, and is converted to "
+                "that. If this is a change of summer time, set data.timezone to the place's zone, such as "
+                "Europe/Berlin."
             )
     return times
 

@@ -206,7 +206,9 @@ def _choose_monitor(module: SolverModule) -> tuple[str, int]:
     if mode is None:
         higher_is_better = getattr(metrics[name], "higher_is_better", None) if name in metrics else False
         if higher_is_better is None:
-            raise KernwerkError(f"Say whether less or more {name} is better: solver.mode=min or max.")
+            raise KernwerkError(
+                f"It is not known whether a lower or a higher {name} is better. Set solver.mode=min or max."
+            )
         mode = "max" if higher_is_better else "min"
     return name, -1 if mode == "max" else 1
 
@@ -229,8 +231,8 @@ class WarmStart(Callback):
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         if module.in_warm_start:
             warn(
-                "Training was stopped during the warm start, so the loss has had no part in this model. "
-                "Train for longer, or set solver.warm_start=false."
+                "Training was stopped during the warm start, so this model was never trained on the chosen "
+                "loss. Train for longer, or set solver.warm_start=false."
             )
 
     def _end(self, module: SolverModule) -> None:

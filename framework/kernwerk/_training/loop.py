@@ -188,7 +188,10 @@ def train(
         ):
             trainer.fit(module, datamodule=module.datamodule, ckpt_path=ckpt_path, weights_only=True)
     if not module.history:
-        raise KernwerkError("The trainer keys allowed no step. Raise their limits.")
+        raise KernwerkError(
+            "The trainer's settings allowed no step of training. Raise max_epochs, max_steps or "
+            "limit_train_batches."
+        )
     module.loss.to(device)  # Lightning has moved everything to the CPU.
     return take_best_weights(unsharded.to(device), module, best, trainer.global_step)
 
@@ -233,8 +236,8 @@ def _load_for_solver(solver: Solver, samples: Samples, run: Run) -> tuple[Sample
         size, asked = samples._sampler.batch_size, run.config["solver"].get("batch_size")
         if isinstance(asked, int) and asked != size:
             raise KernwerkError(
-                f"The DataLoader has batch_size={size}, and solver.batch_size is {asked}. Set the loader's "
-                "alone."
+                f"The DataLoader has batch_size={size}, and solver.batch_size is {asked}. Leave out "
+                "solver.batch_size."
             )
         logging.getLogger("kernwerk").info(f"Batches have {size} rows, as the DataLoader's do.")
         solver.batch_size = size
@@ -432,7 +435,9 @@ def _choose_strategy(given: Any, module: SolverModule) -> str | Strategy:
         # bandwidth is, during the warm start. Synced batch statistics leave no buffer to broadcast.
         return _DDP(find_unused_parameters=True, broadcast_buffers=not module.sync_batchnorm)
     if not module.automatic_optimization:
-        raise KernwerkError("This solver shares out its work without gradients. Use trainer.strategy=ddp.")
+        raise KernwerkError(
+            "This solver takes no gradient steps, so FSDP does not apply. Use trainer.strategy=ddp."
+        )
     if _shards_parameters(given) and any(p.requires_grad for p in module.loss.parameters()):
         raise KernwerkError("FSDP cannot shard a loss with learnable parameters. Use trainer.strategy=ddp.")
     return given

@@ -219,7 +219,10 @@ class TrainingPlan:
         shared_limit = dev_batches or keys.get("overfit_batches")
         used = apply_limit(batches, shared_limit or keys.get("limit_train_batches", 1.0))
         if used == 0:
-            raise KernwerkError("The trainer keys allowed no step. Raise their limits.")
+            raise KernwerkError(
+                "The trainer's settings allowed no step of training. Raise max_epochs, max_steps or "
+                "limit_train_batches."
+            )
         per_epoch = math.ceil(used / keys.get("accumulate_grad_batches", 1))
         if keys.keys() & {"max_epochs", "max_steps"}:
             steps = min(keys.get("max_epochs", math.inf) * per_epoch, keys.get("max_steps", math.inf))

@@ -92,7 +92,10 @@ def fit_and_test(
             with compiled(module, "training_step", options.compile):
                 trainer.fit(module, loader, datamodule=datamodule, ckpt_path=ckpt_path, weights_only=True)
             if history.position == (0, 0):
-                raise KernwerkError("The trainer keys or the data allowed no step. Raise their limits.")
+                raise KernwerkError(
+                    "The trainer's settings or the data allowed no step of training. Check the loader, "
+                    "max_epochs, max_steps and limit_train_batches."
+                )
             if history.position != began_at:
                 saving.save(trainer)  # Only now, since a callback may set the weights when training ends.
             steps = trainer.global_step  # A `BatchSizeFinder` resets it while testing.

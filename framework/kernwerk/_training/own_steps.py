@@ -81,7 +81,9 @@ def try_module(
         return None
     if began_with_forward:
         if factory.own_steps:
-            raise KernwerkError(f"The run in {run.folder} began with model.own_steps=false. Repeat that.")
+            raise KernwerkError(
+                f"The run in {run.folder} began with model.own_steps=false. Set that again to resume it."
+            )
         return None
     shape = load().shape if "shape" in missing_arguments(factory.source, run.config["model"]) else None
     seed_torch(run.seed, None)
@@ -96,7 +98,9 @@ def try_module(
         run.config["model"] = run.config["model"] | {"own_steps": True}
         return cast(nn.Module, module)
     if factory.own_steps:
-        raise KernwerkError(f"{name} is no LightningModule with a training_step. Leave out model.own_steps.")
+        raise KernwerkError(
+            f"{name} is not a LightningModule with a training_step. Leave out model.own_steps."
+        )
     reseed(run.seed)  # The run builds this model again, as if it had not been tried.
     return module if isinstance(module, nn.Module) else None
 

@@ -122,7 +122,8 @@ def _check_needs(data: Data, loss: Loss, solver: Solver) -> None:
     """Check that the data has what the loss and the solver need, and no weights that would be ignored."""
     if loss.needs_classes and data.shape.multilabel:
         raise KernwerkError(
-            "This loss needs one class a row. For labels, use loss=binary_cross_entropy or loss=hsic."
+            "This loss needs one class for each row. For multi-label targets, use loss=binary_cross_entropy "
+            "or loss=hsic."
         )
     if loss.needs_classes and not data.shape.classification:
         raise KernwerkError(
@@ -138,7 +139,9 @@ def _check_needs(data: Data, loss: Loss, solver: Solver) -> None:
         )
     if data.train.weights is not None and not solver.takes_weights:
         able = " or ".join(f"solver={key}" for key in _solvers_with("takes_weights"))
-        raise KernwerkError(f"This solver cannot weigh the rows. Leave the weights out, or use {able}.")
+        raise KernwerkError(
+            f"This solver does not support sample weights. Leave the weights out, or use {able}."
+        )
 
 
 def _check_split(name: str, split: Samples, shape: Shape, ranks: Ranks) -> None:
@@ -146,7 +149,9 @@ def _check_split(name: str, split: Samples, shape: Shape, ranks: Ranks) -> None:
     expected = shape.inputs, () if shape.classification else (shape.n_outputs,)
     found = split.input_shape, tuple(resident.targets.shape[1:])
     if found[1] == () != expected[1] and not resident.targets.is_floating_point():
-        raise KernwerkError(f"The {name} targets are whole numbers, as classes are. To regress, give floats.")
+        raise KernwerkError(
+            f"The {name} targets are whole numbers, as classes are. For regression, give floats."
+        )
     if shape.parts and [part[:2] for part in split._parts] == [part[:2] for part in shape.parts]:
         found = shape.inputs, found[1]  # Their shapes may vary.
     if found != expected or len(split) == 0:
@@ -160,8 +165,8 @@ def _check_split(name: str, split: Samples, shape: Shape, ranks: Ranks) -> None:
         raise KernwerkError(f"The {name} rows hold NaN or infinity. Fill those values or remove the rows.")
     if shape.multilabel and len(odd := resident.targets[(resident.targets < 0) | (resident.targets > 1)]):
         raise KernwerkError(
-            f"Labels must be 0 or 1, or a share between, but the {name} targets hold {odd[0]:g}. For "
-            "numbers, use a loss such as mse or hsic, without data.task=multilabel."
+            f"Labels must be 0 or 1, or a probability between them, but the {name} targets hold {odd[0]:g}. "
+            "For numbers, use a loss such as mse or hsic, without data.task=multilabel."
         )
     if resident.groups is not None and not resident.groups.isfinite().all():
         raise KernwerkError(f"Some groups of the {name} rows are missing or infinite. Give each row one.")

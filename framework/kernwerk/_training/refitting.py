@@ -153,7 +153,7 @@ class Refitter:
         if not (is_used or (is_linear and is_tested)):
             return
         if steps > 1:
-            _log.info("Fitting once more, for further rows of the same blocks.")
+            _log.info("Fitting once more, for further rows of known groups or periods.")
 
         if drift is None:
             train, test = _hold_out_within_blocks(rows, _KNOWN_TEST_SHARE if is_tested else 0, self.seed)

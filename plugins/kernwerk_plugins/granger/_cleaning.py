@@ -352,7 +352,7 @@ def _remove_trial_effects(
         # Subtract each trial's mean first, or the response would jump where a short trial ends.
         response = means_by(values - means_by(values, panel.trial), panel.time_index)
         values = values - np.where(shared[:, None] > 1, response, 0)
-        messages.note("A response that the trials share was removed. remove_evoked=false keeps it.")
+        messages.note("The mean response that all trials share was removed. remove_evoked=false keeps it.")
     if offsets == "auto":
         offsets = several and _has_offsets(values[:, panel.series], panel)
     if offsets and several:

@@ -155,7 +155,9 @@ def _stability(
         window = np.sort(np.roll(rows, -index * len(rows) // windows)[: len(rows) // 2])
         tests, *of_ranks = (_test_edges(each.design(design.lags, window), fdr)[1] for each in series)
         if not tests.are_valid:
-            messages.warn("Half the rows are too few for a test, so the edges have no stability.")
+            messages.warn(
+                "Stability was not measured, because a window of half the rows is too short to test."
+            )
             return np.full(shares.shape, np.nan)
         if of_ranks:
             tests = _prefer_ranks(tests, of_ranks[0], design, fdr)

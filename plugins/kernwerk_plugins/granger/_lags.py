@@ -146,8 +146,8 @@ def _add_delays(
     if left_out:
         delays = format_names([str(lag) for lag in left_out], quoted=False)
         messages.warn(
-            f"There may be links after {delays} steps, for which the rows or the memory left no room. To "
-            "test them, set lags, with fewer series."
+            f"There may be links after {delays} steps, but there were too few rows or too little memory to "
+            "test them. Use fewer series, and set lags."
         )
     return lags
 

@@ -296,7 +296,7 @@ def _read_values(
         positions[name] = list(range(len(channels), len(channels) + own.shape[1]))
         values, channels = np.c_[values, own], channels + [name] * own.shape[1]
     if empty := [name for name, column in zip(channels, values.T, strict=True) if np.isnan(column).all()]:
-        raise KernwerkError(f"No value at all is in {format_names(empty)}. Leave such columns out.")
+        raise KernwerkError(f"These columns are empty: {format_names(empty)}. Leave them out.")
     return values, channels, positions
 
 

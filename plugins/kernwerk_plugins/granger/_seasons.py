@@ -184,7 +184,7 @@ def note_terms(terms: Sequence[TimeTerm], has: np.ndarray, panel: Panel, message
         values = sorted(terms[index].value for index in own)
         if kind == "season":
             periods = format_names([f"{period:.4g}" for period in periods_of(terms)], quoted=False)
-            what = f"a season of {periods} steps"
+            what = f"a season of {periods.replace(', ', ' and ')} steps"
         elif kind == "shift":
             times = [str(panel.labels[np.abs(panel.step - value).argmin()]) for value in values]
             what = f"a level shift at {format_names(times, quoted=False)}"

@@ -128,8 +128,8 @@ def find_clock(frame: pd.DataFrame, trial: np.ndarray, taken: Collection[str], m
         messages.warn(f"The rows are taken as oldest first, as {dated[0]!r} cannot order them. {failure}")
     if frame.index.dtype.kind in "iuf" and (frame.index.to_series().groupby(trial).diff() < 0).mean() > 0.25:
         messages.warn(
-            "The index does not rise, but the rows are taken as oldest first. If the index is the time, call "
-            "sort_index() first; if not, reset_index(drop=True)."
+            "The index is not increasing, but the rows are taken as oldest first. If the index is the time, "
+            "call sort_index() first; if not, reset_index(drop=True)."
         )
     order = trial.argsort(kind="stable")
     labels = np.char.add("row ", (order + 1).astype(str))
@@ -159,7 +159,7 @@ def _make_clock(
     step = np.quantile(steps[continues], 0.5, method="lower")
     gaps = continues & (steps > (_GAP + holiday) * step)
     if gaps.any():
-        messages.note(f"{name} has {format_count(gaps.sum(), 'gap')}, which no lag crosses.")
+        messages.note(f"{name} has {format_count(gaps.sum(), 'gap')}. Lags do not reach across a gap.")
     multiples = steps[continues] / step
     uneven = np.abs(multiples - np.maximum(multiples.round(), 1)) > _UNEVEN * np.maximum(multiples, 1)
     is_even = not uneven.any() and gaps.sum() <= 0.25 * continues.sum()
@@ -185,7 +185,8 @@ def require_complete(column: pd.Series) -> pd.Series:
     if column.isna().any():
         row = column.isna().to_numpy().argmax() + 1
         raise KernwerkError(
-            f"Column {column.name!r} is empty or invalid in data row {row}, which needs it. Fill it."
+            f"Column {column.name!r} is empty or invalid in data row {row}. Every row needs a value there, "
+            "so fill it."
         )
     return column
 
@@ -345,8 +346,8 @@ def _working_days(times: pd.Series, trial: np.ndarray, messages: Messages) -> tu
         return None
     breaks = ((steps > 1) & (steps <= _MAX_HOLIDAY + 1)).sum()
     holidays = int(breaks) if breaks <= _MAX_HOLIDAY_SHARE * len(steps) else 0
-    also = f", nor are {holidays} breaks of up to {_MAX_HOLIDAY} days, taken as holidays" if holidays else ""
-    messages.note(f"{times.name!r} counts working days, so weekends are no gaps{also}.")
+    also = f", nor do {holidays} breaks of up to {_MAX_HOLIDAY} days, taken as holidays" if holidays else ""
+    messages.note(f"{times.name!r} counts working days, so weekends do not count as gaps{also}.")
     return clock.astype(float), _MAX_HOLIDAY if holidays else 0
 
 

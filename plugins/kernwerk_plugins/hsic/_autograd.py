@@ -199,7 +199,10 @@ def warn_if_degenerate(summary: GramSummary, name: str) -> None:
             "integers that are not codes to floats"
         )
     elif summary.off_diagonal_mean >= _CONSTANT_LIMIT * summary.max_diagonal:
-        problem = "nearly constant, so HSIC says little. If the values vary, standardise them or narrow it"
+        problem = (
+            "nearly constant, so HSIC says little. If the values vary, standardise them or narrow its "
+            "bandwidth"
+        )
     else:
         return
     warn(f"The kernel on {name} is {problem}.")

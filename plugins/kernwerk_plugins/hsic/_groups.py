@@ -170,8 +170,8 @@ def _strata(target: Tensor, groups: Tensor, continuous: Sequence[bool]) -> list[
         strata = [rows for rows in strata if len(rows) >= MIN_ROWS["unbiased"]]
         if 2 * sum(map(len, strata)) < len(labels) and len(labels) >= 2 * _STRATUM_ROWS:
             warn(
-                "Most rows of a batch are in classes of fewer than 4 rows, which the penalty given the "
-                "target cannot see. Use a larger batch. If the targets are amounts, give them as floats."
+                "Most rows of a batch are in classes of fewer than 4 rows, which the conditional penalty "
+                "ignores. Use a larger batch. If the targets are amounts, give them as floats."
             )
     else:
         columns = zip(groups.T, continuous, strict=True)

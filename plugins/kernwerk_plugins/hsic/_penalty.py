@@ -82,7 +82,9 @@ class HSICPenalty(nn.Module):
         super().__init__()
         HSICOptions(estimator, rank)  # Validates the settings before the first step.
         if beta is not None and (given or rank):
-            raise KernwerkError("The bottleneck takes neither given nor rank. Leave them out, or beta.")
+            raise KernwerkError(
+                "The HSIC bottleneck (beta) does not work with given or rank. Leave out beta, or those two."
+            )
         self.given, self.beta, self.attribute = given, beta, attribute
         self.estimator, self.rank, self.ranks = estimator, rank, ranks
         found = _find_layers(model, as_list(layers))

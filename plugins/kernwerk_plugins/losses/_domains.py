@@ -23,7 +23,10 @@ _IDLE_BATCHES = 20
 def kernel_on_features(given: Kernel | None) -> Kernel:
     """The kernel of a penalty on learned features: the given one, or an RBF whose bandwidth follows them."""
     if isinstance(given, Kernel) and any(parameter.requires_grad for parameter in given.parameters()):
-        raise KernwerkError("A learnable feature_kernel would learn to see nothing. Leave learnable out.")
+        raise KernwerkError(
+            "A learnable feature_kernel would minimise the penalty by ignoring the features. Leave learnable "
+            "out."
+        )
     return RBF(momentum=FEATURE_MOMENTUM) if given is None else given
 
 

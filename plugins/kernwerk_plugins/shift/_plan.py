@@ -103,7 +103,7 @@ def loss_methods(config: dict[str, Any], classes: bool, grouped: bool, tunes_on_
         method = Method(name, config["model"], loss, solvers, role, uses_hsic(built))
         if role == "loss" and built.needs_groups:
             if not grouped:
-                warn(f"{name} is left out: it needs two groups to train on, beside those that are held out.")
+                warn(f"{name} is left out: it needs two groups to train on, besides those that are held out.")
                 continue
             if isinstance(loss.get("weight"), int | float):
                 method = _with_penalty_weights(method, loss, solver, tunes_on_groups)

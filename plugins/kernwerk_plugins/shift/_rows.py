@@ -13,7 +13,7 @@ from kernwerk import Data, Dependence, Inputs, KernwerkError, LazySplit, Split
 from kernwerk.utils import permutation
 from kernwerk_plugins.datasets import TableRows
 
-SEVERAL_LABELS = "compare takes one class or numbers as the target, and not several labels a row."
+SEVERAL_LABELS = "compare does not support multi-label targets. Use one class column or numeric targets."
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,8 @@ class Compare(Task):
             raise KernwerkError("compare takes no data.weight, as not all its methods can. Leave it out.")
         if loss is not None and uses_hsic(loss):
             raise KernwerkError(
-                "In compare, loss is the control. List the losses to try as losses=[hsic,mae]."
+                "In compare, loss is the plain loss that the others are compared with. List the losses to "
+                "try as losses=[hsic,mae]."
             )
         self._data, self._model, self._trainer = data, model, self.place(trainer)
         self._baselines, self._stack = baselines, stack
@@ -156,7 +157,7 @@ class Compare(Task):
         if pool.has_begun(self._list_methods(rows, plan, run)[0], plan.inner):
             run.config["data"] = run.config["data"] | earlier
             return rows, plan, pool
-        warn(f"An earlier release's fits in {run.folder} are of other rows or settings, and go unused.")
+        warn(f"An earlier release's fits in {run.folder} used other rows or settings, so they are ignored.")
         return None
 
     def _list_methods(self, rows: Rows, plan: FoldPlan, run: Run) -> list[Method]:
@@ -189,16 +190,18 @@ class Compare(Task):
             )
             by = "the data"
             if table:
-                by = repr(table.group) if table.group else "rows, by their likeness to the test file's,"
-            shift = f"The {len(plan.labels)} groups of {by} were held out {how}, and count alike."
-        sentences = [shift, f"Every loss trained model={name_of(run.config['model'])}."]
+                by = (
+                    repr(table.group) if table.group else "rows, formed by their similarity to the test file,"
+                )
+            shift = f"The {len(plan.labels)} groups of {by} were held out {how}, and have equal weight."
+        sentences = [shift, f"All losses were used with model={name_of(run.config['model'])}."]
         if self._baselines and not _takes_baselines(rows):
             sentences.append("The baselines were left out, since they need columns of numbers in memory.")
         if self._seeds > 1:
             listed = "" if run.config["losses"] is None else "each listed loss, and "
             sentences.append(
-                f"The control had {self._seeds} seeds, as had {listed}each random method that beat it with "
-                "its first."
+                f"The control was fitted with {self._seeds} seeds. So was {listed}each random method that "
+                "beat it on the first seed."
             )
         sentences.append(
             f"Each method chose among at most {TUNING_BUDGET} settings, from its training rows alone."
@@ -206,7 +209,8 @@ class Compare(Task):
         if any(len(fold.train) > self._max_rows for fold in plan.outer):
             sentences.append(f"These fits used {self._max_rows:,} random training rows each.")
         sentences.append(
-            "An interval covers chance in the rows and the seeds, and not how another group might differ."
+            "A confidence interval covers the variation over rows and seeds, but not how a new group might "
+            "differ."
         )
         return " ".join(sentences)
 
@@ -226,7 +230,7 @@ def _read_rows(table: Table) -> TableRows:
 def _check_group_count(rows: Rows, name: str) -> None:
     if len(rows.group_labels) > min(_MAX_GROUPS, rows.own / 2):
         raise KernwerkError(
-            f"{name} has {len(rows.group_labels):,} values in {rows.own:,} rows, so it is no column of "
+            f"{name} has {len(rows.group_labels):,} values in {rows.own:,} rows, which is too many for "
             f"groups (at most {_MAX_GROUPS:,}). Choose a season or site, or bin its values."
         )
 

@@ -404,7 +404,7 @@ def _robust_variance_ratio(residuals: Tensor) -> float:
 def _choose_interval(scheduler: LRScheduler, given: str) -> str:
     """Lightning's default is each epoch, but torch defines these two schedules in steps."""
     if given == "step" and isinstance(scheduler, ReduceLROnPlateau):
-        raise KernwerkError("ReduceLROnPlateau looks at each epoch's metric. Leave out solver.interval.")
+        raise KernwerkError("ReduceLROnPlateau always steps once per epoch. Leave out solver.interval.")
     by_default = "step" if isinstance(scheduler, OneCycleLR | CyclicLR) else "epoch"
     return by_default if given == "auto" else given
 

@@ -172,7 +172,7 @@ def test_padded_tokens_train_and_predict(kernwerk, undrawn, loss):
     predicted = predictor.predict(Texts().predict_dataloader())
     assert np.mean(predicted == labels) == pytest.approx(run.metrics["target/accuracy"])
     assert predictor.predict(pad(texts(96, 2))).tolist() == predicted.tolist()
-    with pytest.raises(KernwerkError, match="values that are no int64"):
+    with pytest.raises(KernwerkError, match="values that are not int64"):
         predictor.predict({"ids": torch.full((2, 3), 1.5), "mask": torch.ones(2, 3)})
     with pytest.raises(KernwerkError, match="takes ids, mask"):
         predictor.predict({"ids": torch.ones(2, 3)})

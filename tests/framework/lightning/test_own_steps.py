@@ -254,7 +254,10 @@ def test_calibration_keeps_the_labels_that_predict_step_has_picked(kernwerk):
         ("model.own_steps=often", "model.own_steps"),
         ("model.own_steps=false trainer.limit_test_batches=2", "limit_test_batches is refused"),
         ("model._target_=reference.own_steps.StoresConfig", "stores 'config'"),
-        ("model._target_=torch.nn.Flatten model.own_steps=true", "no LightningModule with a training_step"),
+        (
+            "model._target_=torch.nn.Flatten model.own_steps=true",
+            "not a LightningModule with a training_step",
+        ),
         ("model.lr=1e30", "diverged"),
     ],
 )

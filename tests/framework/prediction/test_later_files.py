@@ -76,7 +76,7 @@ def test_hours_follow_the_training_files_clock():
 
 @pytest.mark.parametrize(
     ("hours", "hour", "warning"),
-    [(HOURS.tz_localize(None), 6, "has time zones, unlike"), (HOURS[:100], 5, "an hour off")],
+    [(HOURS.tz_localize(None), 6, "has time zones, unlike"), (HOURS[:100], 5, "an hour away")],
 )
 def test_a_zone_that_training_did_not_show_needs_the_user(hours, hour, warning):
     model = trained({"at": hours, "y": daily(hours.hour)})
@@ -181,7 +181,7 @@ def test_marks_are_training_s_unless_the_file_shows_others():
     assert_near(model.predict(later("n\n2.500\n")), [2500])
     assert_near(model.predict(pd.DataFrame({"n": [Decimal("2.500")]})), [2.5])
     assert_near(model.predict(workbook([[2.125]], "General", names=["n"])), [2.125])
-    with pytest.raises(KernwerkError, match="not the training file's"):
+    with pytest.raises(KernwerkError, match="differs from the training file's"):
         model.predict(later("n;note\n2.500;x\n0.5;y\n"))
 
 

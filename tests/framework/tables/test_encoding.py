@@ -65,7 +65,7 @@ def test_rows_without_a_target_are_dropped_and_counted(kernwerk, table):
     told = "Dropped 40 of 300 rows in which the target"
     assert told in finished.err
     assert told in (finished.folder / "report.html").read_text()
-    assert "'id' has another text in most rows" in finished.err
+    assert "'id' has a different text in most rows" in finished.err
     several = kernwerk(fit, "data.target=[y,a]")
     assert several.metrics["train/rows"] == 260
     assert "Dropped 40 of 300 training rows" in several.err

@@ -95,9 +95,9 @@ def test_one_logit_for_two_classes():
     )
     assert np.mean(predictor.predict(x) == (x[:, 0] > 0).numpy()) > 0.9
     for refused in (predictor.predict_interval, predictor.predict_set, predictor.adapt, predictor.sample):
-        with pytest.raises(KernwerkError, match="several labels a row"):
+        with pytest.raises(KernwerkError, match=r"[Mm]ulti-label"):
             refused(x)
-    with pytest.raises(KernwerkError, match="several labels a row"):
+    with pytest.raises(KernwerkError, match=r"[Mm]ulti-label"):
         Predictor.stack([predictor, predictor], [0.5, 0.5])
 
 

@@ -254,7 +254,7 @@ FRAME = as_frame(chain(0, trials=2))
         (FRAME.drop(columns="who"), {"time": "t"}, "repeats a value"),
         (FRAME, {"time": "who"}, "numbers or dates"),
         (FRAME, {"trial": "who", "groups": {"A": ["x0"], "B": ["x11"]}}, "Did you mean 'x1'"),
-        (FRAME.assign(x1=np.nan), {"trial": "who"}, "No value at all is in 'x1'"),
+        (FRAME.assign(x1=np.nan), {"trial": "who"}, "These columns are empty: 'x1'"),
         (FRAME.assign(x1=FRAME["x1"][::2]), {"trial": "who"}, "such as 'x1'"),
         (noise(), {"groups": {"A": None, "B": 1}}, "is empty"),
         (noise(columns=1), {}, "at least two nodes"),

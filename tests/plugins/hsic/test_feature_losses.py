@@ -157,7 +157,7 @@ def test_refusals():
         "paired rows": lambda: GroupHSICLoss()(*rows, groups[:9], features[:9]),
         "needs no warm start": lambda: GroupHSICLoss(HSICLoss()),
         "weight is -1": lambda: GroupHSICLoss(weight=-1),
-        "learn to see nothing": lambda: GroupHSICLoss(feature_kernel=RBF(learnable=True)),
+        "ignoring the features": lambda: GroupHSICLoss(feature_kernel=RBF(learnable=True)),
     }.items():
         with pytest.raises(KernwerkError, match=message):
             call()

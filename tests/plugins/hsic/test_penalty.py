@@ -290,7 +290,7 @@ def test_refusals():
         "no layer '00'. The closest names are '0'": lambda: HSICPenalty(model, "00"),
         "one or more of its layers": lambda: HSICPenalty(model, []),
         "given": lambda: HSICPenalty(model, "0", "label"),
-        "neither given nor rank": lambda: HSICPenalty(model, "0", "target", beta=1),
+        "does not work with given or rank": lambda: HSICPenalty(model, "0", "target", beta=1),
         "has not run": lambda: HSICPenalty(model, "0")(classes),
         "takes groups and target": lambda: call(classes, given="target"),
         "takes groups, and nothing else": lambda: call(classes, classes),

@@ -109,7 +109,7 @@ def test_what_cannot_work_is_refused():
     prediction, target, inputs, groups, features = batch()
     for call, message in [
         (lambda: IRM(HSICLoss()), "mean over rows"),
-        (lambda: MMD(feature_kernel=RBF(learnable=True)), "learn to see nothing"),
+        (lambda: MMD(feature_kernel=RBF(learnable=True)), "ignoring the features"),
         (lambda: VREx()(prediction, target, inputs, groups / 2), "continuous attribute"),
         (lambda: CORAL()(prediction, target, inputs, groups, features.detach()), "no trained layer"),
         (lambda: CORAL()(prediction, target, inputs, groups), "features="),

@@ -149,7 +149,7 @@ def test_resume_does_not_replace_another_run(kernwerk, sites):
 
 @pytest.mark.parametrize("loss", ["feature_hsic", "group_hsic"])
 def test_every_hsic_loss_counts_as_one(loss, kernwerk, sites):
-    assert "loss is the control" in kernwerk(QUICK, f"data.group=site loss={loss}").error
+    assert "loss is the plain loss" in kernwerk(QUICK, f"data.group=site loss={loss}").error
 
 
 def test_a_loss_that_the_solver_cannot_fit_is_left_out_and_a_tiny_test_file_is_no_crash(kernwerk, sites):
@@ -165,13 +165,13 @@ def test_a_loss_that_the_solver_cannot_fit_is_left_out_and_a_tiny_test_file_is_n
     [
         ("", "data.group=COLUMN"),
         ("data.group=sit", "Did you mean 'site'"),
-        ("data.group=idle", "no column of groups"),
+        ("data.group=idle", "too many for groups"),
         ("data.group=y", "the target and the group"),
         ("data.group=site losses=[hsci]", "Did you mean 'hsic'"),
         ("data.group=site baselines=[rigde]", "ridge"),
         ("data.group=site model=cnn", "needs images"),
         ("data.group=site solver=least_squares loss=mae", "it minimises the squared error only"),
-        ("data.group=site loss=hsic", "loss is the control"),
+        ("data.group=site loss=hsic", "loss is the plain loss"),
         ("data.group=site seeds=0", "seeds is 0"),
         ("data.group=site max_folds=1", "max_folds is 1"),
     ],

@@ -49,5 +49,5 @@ def test_with_other_rows_it_starts_anew_under_the_present_defaults(kernwerk):
     pd.read_csv("table.csv")[:-1].to_csv("table.csv", index=False)
     command = f"{COMMAND.replace('[hsic]', '[]')} baselines=[]"
     finished = kernwerk(command, "resume=true", out="cut")
-    assert "are of other rows or settings" in finished.err
+    assert "used other rows or settings" in finished.err
     assert finished.metrics == kernwerk(command).metrics

@@ -167,10 +167,14 @@ def _check_conditional(time_series: bool | None, null: str | None, rank: int | N
     HSICOptions(rank=rank)
     if time_series:
         raise KernwerkError(
-            "Shifts would part y from given. Leave out time_series, and add earlier values to given."
+            "time_series=True does not work with given. Leave out time_series, and add the series' earlier "
+            "values to given."
         )
     if null == "permutation":
-        raise KernwerkError("Permutations would part y from given. Leave out null.")
+        raise KernwerkError(
+            "The permutation null does not work with given, as it would break the link between y and given. "
+            "Leave out null."
+        )
 
 
 def _has_dates(values: Any) -> bool:
@@ -279,7 +283,8 @@ def _gamma(
         return total, p_value, "gamma"
     if not may_permute:
         message = (
-            "A few samples dominate the statistic, so the gamma null may be too liberal. Leave out null."
+            "A few samples dominate the statistic, so the gamma null's p-value may be too small. Leave out "
+            "null."
         )
         warn(message)
         return total, p_value, "gamma"

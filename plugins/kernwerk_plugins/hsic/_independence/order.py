@@ -86,7 +86,8 @@ def _make_stationary(sample: Sample, has_kernel: bool, always_shift: bool = Fals
         if has_kernel:  # It was chosen for the levels.
             raise KernwerkError(
                 "x and y wander like random walks, which look dependent by chance. Give their differences, "
-                "or no kernels. If they are stationary, set time_series=True."
+                "or leave out the kernels so that the test can take differences itself. If they are "
+                "stationary, set time_series=True."
             )
         sample = Sample(*steps, always_shift or are_series(*steps), sample.differences + 1)
     return sample

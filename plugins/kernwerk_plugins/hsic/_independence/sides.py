@@ -62,7 +62,9 @@ def _column(cells: Any, name: str) -> Side:
     if (codes < 0).any():
         raise not_finite_error(name)
     if len(categories) > max(len(codes) / 2, FEW_CODES):
-        raise KernwerkError(f"Most rows of {name} are a category of their own. Give numbers, or drop it.")
+        raise KernwerkError(
+            f"Most rows of {name} have a category of their own, as IDs do. Give numbers, or drop it."
+        )
     return Side(torch.empty(len(codes), 0), codes[:, None])
 
 
