@@ -172,7 +172,8 @@ class Ranks:
         """
         host = socket.gethostname()
         sharers = self.collect(host).count(host)
-        sizes = self.collect((memory.free_memory(device), memory.free_memory(device, sharers)))
+        alone = memory.free_memory(device)
+        sizes = self.collect((alone, alone if sharers == 1 else memory.free_memory(device, sharers)))
         return min(alone for alone, _ in sizes), min(each for _, each in sizes)
 
     def _send(self, *values: Any) -> None:

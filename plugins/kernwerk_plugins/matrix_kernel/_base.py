@@ -186,7 +186,9 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
             settings.cv, data = drop_rows(settings.cv, data, data.weights == 0)
         empty = data.y.isnan().all(0).nonzero()
         if len(empty):
-            raise KernwerkError(f"Column {int(empty[0])} of y is NaN in every row that counts. Leave it out.")
+            raise KernwerkError(
+                f"Column {int(empty[0])} of y is NaN in every row with a positive weight. Leave it out."
+            )
         if self.fix_typos and labels is None and not (self._precomputed or self.robust):
             data = replace(data, y=clip_mistyped(data.x, data.y, data.output_names))
         return settings, data

@@ -55,6 +55,8 @@ class RidgeStep:
         self._spectrum: Spectrum | None = None
         self._built_for: Tensor | None = None
         self._rank = _FIRST_RANK
+        #: The method of the last solve.
+        self.used = method
 
     @property
     def max_entries(self) -> int:
@@ -86,11 +88,11 @@ class RidgeStep:
                 lambda residual: project(inverse(residual)),
             )
 
-        if self._method == "cg":
+        is_small = gram.rank_bound <= max(_MAX_DIRECT_RANK, 2 * y.shape[1])
+        self.used = self._method if self._method != "auto" else "eigen" if is_small else "preconditioned_cg"
+        if self.used == "cg":
             return iterate(start, _MAX_CG_STEPS, None)[0]
-        if self._method == "eigen" or (
-            self._method == "auto" and gram.rank_bound <= max(_MAX_DIRECT_RANK, 2 * y.shape[1])
-        ):
+        if self.used == "eigen":
             spectrum = self._whole_spectrum(gram)
             if self._targets.observed is None:
                 return project(spectrum.inverse(output_kernel, ridge)(y))

@@ -96,6 +96,10 @@ class Descent:
         self._guess = torch.zeros_like(targets.values)
         self.iterate: Iterate | None = None
 
+    @property
+    def ridge_step(self) -> str:
+        return self._ridge.used
+
     def warm_start(self, ridge: RidgeStep, coefficients: Tensor | None) -> None:
         """Start with the preconditioner and the C of a fit to the same rows at another λ."""
         self._ridge = ridge

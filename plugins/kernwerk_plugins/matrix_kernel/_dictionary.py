@@ -93,7 +93,7 @@ def make_terms(
         bandwidths = as_list(bandwidths)
         check_settings(make_terms, {"bandwidths": bandwidths})
     is_automatic = isinstance(by, str) and by == "auto"
-    scopes = _default_scopes(kernels is not None, bool(groups), len(names)) if is_automatic else as_list(by)
+    scopes = default_scopes(kernels is not None, bool(groups), len(names)) if is_automatic else as_list(by)
     given = None if kernels is None else as_kernels(kernels)
 
     terms = []
@@ -109,7 +109,7 @@ def make_terms(
                     name = f"{label}: {type(kernel).__name__.lower()}{suffix}"
                     terms.append(Term(name, kernel, columns, float(factor)))
     if not terms:
-        raise KernwerkError("The dictionary is empty. Check kernels, by and bandwidths.")
+        raise KernwerkError("There are no kernels to fit. Check kernels, by and bandwidths.")
     if groups and "group" not in scopes:
         raise KernwerkError("groups has no effect unless by includes 'group'. Add it, or leave by out.")
 
@@ -125,7 +125,7 @@ def is_default(kernels: Any, by: Any, bandwidths: Any) -> bool:
     return kernels is None and bandwidths is None and isinstance(by, str) and by == "auto"
 
 
-def _default_scopes(has_kernels: bool, has_groups: bool, width: int) -> list[Scope]:
+def default_scopes(has_kernels: bool, has_groups: bool, width: int) -> list[Scope]:
     if has_kernels:
         return ["group"] if has_groups else ["input"]
     if has_groups:

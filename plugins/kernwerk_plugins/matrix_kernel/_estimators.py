@@ -142,7 +142,10 @@ class MatrixKernelRegressor(MultiOutputMixin, RegressorMixin, PredictiveDistribu
 
         def interpolate(model: FittedModel, _: FittedModel, x: Tensor) -> Tensor:
             if model.curves is None:
-                raise KernwerkError("at needs a fit to curves. Give the estimator output_coordinates.")
+                raise KernwerkError(
+                    "at= works only for a model that was fitted to curves. Give the estimator "
+                    "output_coordinates."
+                )
             return self._predict_with(model, x) @ interpolation(*model.curves.extension(), at)
 
         curves = self._dispatch(X, interpolate)

@@ -146,6 +146,7 @@ class Learner:
         is_averaged = should_average(self.settings, self._data, self.targets.y)
         return {
             "route": self.route.name,
+            "ridge_step": self._descent.ridge_step,
             "average": is_averaged,
             "output_step": self._descent.options.output_step,
         }

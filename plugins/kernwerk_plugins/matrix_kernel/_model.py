@@ -30,6 +30,7 @@ from kernwerk_plugins.matrix_kernel._dictionary import (
     Scope,
     Term,
     choose_landmarks,
+    default_scopes,
     feature_owners,
     is_default,
     make_terms,
@@ -125,6 +126,7 @@ class MatrixKernelModel(Model):
         self._is_default, self._target_scaler = is_default(kernels, by, bandwidths), Scaler.identity()
         if by == "auto" and groups is None and len(shape.inputs) > 1:
             by = "input"  # A kernel for each pixel would be slow and say little.
+        self.by = default_scopes(kernels is not None, bool(groups), shape.n_features) if by == "auto" else by
         names, dictionary = self._column_names, (kernels, by, groups, bandwidths)
         self.expansion = (
             Expansion(make_terms(names, *dictionary))
@@ -172,7 +174,10 @@ class MatrixKernelModel(Model):
 
     def interpolation(self, at: Any) -> Tensor:
         if not self.curve_factor.numel():
-            raise KernwerkError("at needs a fit to curves. Train with solver.output_coordinates=[...].")
+            raise KernwerkError(
+                "at= works only for a model that was fitted to curves. Train with "
+                "solver.output_coordinates=[...]."
+            )
         return interpolation(self.curve_coordinates.cpu(), self.curve_bandwidth, self.curve_factor.cpu(), at)
 
     @torch.no_grad()
@@ -229,10 +234,10 @@ class MatrixKernelModel(Model):
         shown = f"The largest {_MAX_BARS} are shown. " if len(in_use) > _MAX_BARS else ""
         labels = [str(output) for output in self.shape.outputs]
         note = (
-            f"{len(in_use)} of {len(weights)} kernels have a weight. {shown}Similar kernels can stand in for "
-            "each other. The output kernel is shown as a correlation: near ±1, two outputs are the same "
-            "function of the inputs. It says nothing of their noise. An output that the inputs do not "
-            "explain has 0."
+            f"{len(in_use)} of {len(weights)} kernels have a weight above 0. {shown}Similar kernels can "
+            "stand in for each other. The output kernel is shown as a correlation: near ±1, two outputs are "
+            "the same function of the inputs. It says nothing of their noise. An output that the inputs do "
+            "not explain has 0."
         )
         bars = [Bars("Kernel weights", "weight", dict(in_use[:_MAX_BARS]))] if in_use else []
         correlations = correlation(output_kernel.double(), self._has_signal).tolist()
@@ -387,7 +392,7 @@ class BlockDescent(FitSettings, Solver):
             Lines("Duality gaps", "seconds", "relative gap", gaps, log_y=True),
         ]
         if self._learner.part != WHOLE:
-            note = f"Cross-validation kept only the {self._learner.part} part of the dictionary."
+            note = f"Cross-validation kept only the {self._learner.part} part of the kernels."
             blocks.insert(0, Note(note))
         if path:
             errors = {"error": ([lam for lam, _ in path], [error for _, error in path])}
@@ -403,8 +408,8 @@ class BlockDescent(FitSettings, Solver):
         found = column_importances(self._model.expansion, subsample(self._x), columns, variances)
         shown = found.mean(1).argsort(descending=True)[:_MAX_COLUMNS].tolist()
         note = (
-            "A column's importance is the share of an output's variance in which it takes part, by the "
-            "model. Columns that repeat each other share it."
+            "A column's importance is the share of an output's variance that the model ascribes to it, with "
+            "its interactions. Correlated columns share their importance."
         )
         if len(names) > _MAX_COLUMNS:
             note += f" The first {_MAX_COLUMNS} of {len(names):,} are shown."
@@ -417,8 +422,8 @@ class BlockDescent(FitSettings, Solver):
             return []
         names = MEMBER_NAMES if isinstance(self._model.expansion, TransformedExpansion) else CANDIDATE_NAMES
         note = (
-            "The prediction is an average of these fits, by their held-out errors. The kernel weights, the "
-            "output kernel and the plots below are those of the first."
+            "The prediction is an average of these fits, weighted by their held-out errors. The kernel "
+            "weights, the output kernel and the other plots describe only the first fit."
         )
         return [Note(note), HeatMap("Shares", names, self._data.output_names, shares.tolist())]
 

@@ -130,6 +130,8 @@ def test_the_matrix_kernel_says_what_it_chose(kernwerk, sites, undrawn):
     assert chosen["auto.solver.lam"] == run.metrics["solver/lam"]
     assert (chosen["auto.solver.route"] == "low_rank") == run.metrics["solver/low_rank"]
     assert "auto.solver.average" not in chosen
+    assert chosen["auto.solver.ridge_step"] in ("eigen", "preconditioned_cg")
+    assert (chosen["auto.model.by.0"], chosen["auto.model.by.1"]) == ("input", "column")
 
 
 def test_an_image_folder_says_what_it_chose(kernwerk, undrawn):

@@ -121,7 +121,7 @@ class VectorFieldModel(Model):
         found = zip(field.names, field.weights.tolist(), field.bandwidths.tolist(), strict=True)
         rows = [[name, weight, bandwidth] for name, weight, bandwidth in found if weight]
         constant = zip(self.shape.outputs, field.intercept.tolist(), strict=True)
-        note = f"The constant part is {', '.join(f'{name} = {value:.3g}' for name, value in constant)}."
+        note = f"The field's intercept is {', '.join(f'{name} = {value:.3g}' for name, value in constant)}."
         if self.shape.columns and self.shape.n_features == self.shape.n_outputs:
             pairs = zip(self.shape.outputs, self.shape.columns, strict=True)
             note += f" The components are {', '.join(f'{output} along {axis}' for output, axis in pairs)}."
