@@ -20,7 +20,7 @@ SEARCH = {"alphas": np.logspace(-2, 3, 11), "progress_bar": False}
 
 def run(page: Page, quick: bool) -> None:
     MatrixKernelRegressor(lam=1.0).fit(*problem(400, 2)[:2])  # Imports are not timed.
-    sizes = [(60, 3, 3)] if quick else [(600, 40, CANDIDATES), (3000, 40, CANDIDATES)]
+    sizes = [(60, 3, 3)] if quick else [(600, 40, CANDIDATES), (1500, 40, CANDIDATES)]
     columns = ["Fit", "Rows", "Seconds", "Times as fast", "Test MSE"]
     page.put("matrix-kernel-peer", table(columns, [row for size in sizes for row in beside_himalaya(*size)]))
     page.put("matrix-kernel-solvers", solvers(*((40, 3) if quick else (600, 40))))
