@@ -51,7 +51,7 @@ def run(page: Page, quick: bool) -> None:
             ours, theirs = median_seconds(work, 0, least=1 if quick else 3).values()
             rows.append([race.work, race.peer, ours, theirs, f"{theirs / ours:.2g}×"])
             print(*rows[-1], flush=True)
-    page.put("survey", table(["Work", "Beside", "Kernwerk, s", "It, s", "Speed"], rows))
+    page.put("survey", table(["Work", "Beside", "Kernwerk, s", "Peer, s", "Speed"], rows))
 
 
 def sample(rows: int) -> tuple[pd.DataFrame, np.ndarray]:

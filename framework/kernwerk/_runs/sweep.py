@@ -560,4 +560,4 @@ def _report_best(
         print(f"Best by {metric}: {best} ({means[best]:.4g}{over}).{rest}")
     else:
         print(f"{metric} is {means[best]:.4g}{over}.")
-    print(f"Best job:    {folder / _BEST}")
+    print(f"Best job:    {first.folder}, as recorded in {folder / _BEST}")

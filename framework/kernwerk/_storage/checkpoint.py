@@ -145,7 +145,9 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     """Read a checkpoint file, or that of a run folder, in the format in which it was stored."""
     file = path / CHECKPOINT if path.is_dir() else path
     if not file.is_file():
-        raise KernwerkError(f"There is no checkpoint at {file}. Give the folder of a training run.")
+        raise KernwerkError(
+            f"There is no checkpoint at {file}. Give the folder of a training run, or of one job of a sweep."
+        )
     try:
         content = read_tensors(file)
     except KernwerkError as error:

@@ -40,8 +40,8 @@ _NOT_THE_TARGET = (
     "the inputs. Give it a predict_step that returns predictions in the targets' units."
 )
 _UNMEASURED = (
-    "Neither the steps nor the training rows show that predict_step gives the targets in their own units, "
-    "so this run has no intervals, and only the metrics that the module logs."
+    "The output of predict_step does not match the training targets. Does it undo your transform of them? "
+    "This run has no intervals, and only the metrics that the module logs."
 )
 
 

@@ -5,6 +5,7 @@ a Trainer of the user's. Only then does the run try whether it makes a `Predicto
 """
 
 import math
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -149,6 +150,8 @@ def train_own_steps(
                 fitted = _make_predictor(module, replace(outcome, batches=shown), data, parts, options, run)
             except Exception as error:  # The model is trained, and its run must not fail for this.
                 reason = f"{str(wrap_user_error(error, 'Calling it')).removesuffix('.')}."
+        if reason and re.search(r"data\.(target|inputs|group|task)\b", reason):
+            reason += " To set that without training again, repeat the train command with resume=true."
         refusal = reason and f"Kernwerk cannot predict with {name}. {reason} {_how_to_open(name)}"
         if ranks.index == 0:
             content = fitted.content if fitted else metadata | {"finished": True}
@@ -162,10 +165,9 @@ def train_own_steps(
                 warn(f"metrics.{min(parts.metrics)} was not measured, since that needs predicted targets.")
             return replace(logged, notes=[fitted.content["unmeasured"] if fitted else str(refusal)])
         measured = make_result(title, fitted, data, evaluate(fitted, data, parts.metrics, run), parts.solver)
-        blocks = [*logged.blocks, measured.summary, *measured.blocks]
-        if not (outcome.curves or outcome.tested):  # The terminal shows the summary alone.
-            logged, blocks = replace(logged, summary=measured.summary), [*logged.blocks, *measured.blocks]
-        both = replace(logged, metrics=measured.metrics | logged.metrics, blocks=blocks, notes=measured.notes)
+        own = [logged.summary] if outcome.curves or outcome.tested else []
+        blocks, metrics = [*own, *logged.blocks, *measured.blocks], measured.metrics | logged.metrics
+        both = replace(measured, title=logged.title, metrics=metrics, blocks=blocks, printed=own)
         return with_chosen(both, run, fitted, data, {"data": dataset})
 
 

@@ -44,7 +44,7 @@ _CAUSES = {
     "offset": "a constant offset",
     "inputs": "a change in the inputs",
     "relation": "a changed relation to the target",
-    EXTRAPOLATION: "inputs far from the training rows",
+    EXTRAPOLATION: "new inputs, or a changed target",
 }
 _MORE_ROWS = "add training rows like the new ones, and distrust predictions marked outside_training_range."
 _REMEDIES = {
@@ -462,7 +462,9 @@ def _table_by_group(diagnosis: Diagnosis, findings: list[Finding]) -> Table:
         return [_name(found, diagnosis), *(cell(error, spread, len(found.errors)) for error, spread in pairs)]
 
     what = "Accuracy in %" if classes else diagnosis.unit.capitalize()
-    title = f"{what} in each held-out group, ± its standard error over the seeds"
+    title = f"{what} in each held-out group"
+    if any(len(each.errors) > 1 for each in findings):
+        title += ", ± its standard error over the seeds"
     columns, marked = ["method", *labels, "average", "worst"], [findings.index(diagnosis.choice)]
     return Table(title, columns, [*map(row, findings)], marked=marked)
 
