@@ -6,7 +6,7 @@ Held-out residuals choose the ridges and the shares.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple, cast
@@ -392,14 +392,17 @@ def _fit_on_bases(
             solved = _rotate(rotated.solve(ridges[choice.places])[0], choice.from_axes)
             coefficients[:, outputs[part]] = final.on_landmarks(solved, known)
             intercept[outputs[part]] = rotated.mean - fit.centre @ solved
-    gains, kept, found = _choose_logs(problem, found)
+    gains, kept, found = _choose_logs(problem, found, partial(final.predict, coefficients, intercept))
     return _CandidateFit(final.landmarks, coefficients[:, kept], intercept[kept], gains, found)
 
 
-def _choose_logs(problem: CandidateProblem, residuals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _choose_logs(
+    problem: CandidateProblem, residuals: Tensor, predict: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
     """For each output: its gain, its column of `problem.targets`, and its residuals in the units of y.
 
-    The exponential of a mean logarithm is below the mean, so the gain makes the held-out means agree.
+    The exponential of a mean logarithm is below the mean, so the gain makes the held-out means agree. Given
+    folds may extrapolate, which the final fit need not. Then the means of that fit, `predict`, must agree.
     """
     rows, logs, count = problem.validation.rows, problem.logs, problem.y.shape[1]
     kept = torch.arange(count, device=rows.device)
@@ -407,9 +410,13 @@ def _choose_logs(problem: CandidateProblem, residuals: Tensor) -> tuple[Tensor, 
         return torch.zeros_like(residuals[0]), kept, residuals
     weights, (plain, logged) = problem.weights[rows], residuals.split(count, 1)
     fitted = from_log(logs.y[rows] - logged)
-    above = (problem.y[rows] - logs.floors).where(~fitted.isnan(), torch.nan)
-    gains = weights.mean(above) / weights.mean(fitted)
-    logged = above - gains * fitted
+    seen, own = rows, fitted
+    if problem.validation.is_given:
+        seen = thin(torch.arange(len(logs.y), device=rows.device), _CHUNK_ROWS)
+        own = from_log(predict(seen)[:, count:])
+    pair = torch.stack([problem.y[seen] - logs.floors, own])
+    gains = torch.div(*map(problem.weights[seen].mean, pair.where(~pair.isnan().any(0), torch.nan)))
+    logged = problem.y[rows] - logs.floors - gains * fitted
     is_better = logs.is_skewed & (weights.mean(logged.square()) < weights.mean(plain.square()))
     return gains.where(is_better, 0), kept + count * is_better, logged.where(is_better, plain)
 
@@ -502,6 +509,11 @@ class _Basis:
             return fit.leave_one_out_of_gram(torch.searchsorted(train, test), weights, ridges, copies)
         y = problem.targets[test][:, outputs]
         return fit.leave_one_out(self._at_rows(test), y, weights, ridges, copies)
+
+    def predict(self, coefficients: Tensor, intercept: Tensor, rows: Tensor) -> Tensor:
+        """At these training rows, with coefficients on the landmarks."""
+        basis = self._candidate.basis(self._problem.x[rows], self.landmarks, len(coefficients))
+        return basis @ coefficients + intercept
 
     def on_landmarks(self, coefficients: Tensor, train: Tensor) -> Tensor:
         if self._gram is not None:

@@ -310,7 +310,7 @@ def test_a_run_resumes_only_with_its_plugins_kernel_when_the_name_has_become_bui
         return kernwerk(command, f"loss.input_kernel={kernel} trainer.max_steps=40 resume=true", out=folder)
 
     (plugin, command), folder = earlier_sweep, f"sweep/{job}"
-    assert f"kernel {name!r} was a plugin's" in resume(name).error
+    assert f"kernel {name!r} came from a plugin" in resume(name).error
     install("extras", plugin.replace('"matern": Wide', '"matern": Wide, "wide": Wide'))
     assert f"had loss.input_kernel={new_name}, not {name}" in resume(name).error
     assert f"_name_: {new_name}" in kernwerk(f"--config-path {folder} --config-name config --cfg job").out

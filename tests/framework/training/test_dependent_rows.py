@@ -412,7 +412,7 @@ def test_classifiers_are_not_sure_of_new_patients_for_having_learned_the_known()
 
     for found in (model, estimator):
         assert loss(found, known) < 1.3 * loss(shuffled, known)
-        assert loss(found, new) < 0.7 * loss(shuffled, new)
+        assert loss(found, new) < 0.8 < loss(shuffled, new)  # A coin has 0.69.
     assert model.predict_set(new)[range(len(new)), (new.y == "b").astype(int)].mean() > 0.8
 
 

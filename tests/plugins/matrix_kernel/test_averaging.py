@@ -136,6 +136,14 @@ def test_a_logarithm_serves_only_the_outputs_that_it_suits_and_keeps_their_mean(
     assert np.abs(model.predict(1e6 * x[:50])).max() < 1e6 * np.nanmax(y[:300])  # No more than linear.
 
 
+def test_folds_that_extrapolate_do_not_bias_a_logarithms_mean():
+    random, site = np.random.default_rng(0), np.repeat([0, 2], 120)
+    x = random.normal(site)
+    y = x + x**2 / 2 + random.normal(0, 0.3, 240)
+    model = MatrixKernelRegressor().fit(x[:, None], y, cv_groups=site)
+    assert abs(np.mean(model.predict(x[:, None]) - y)) < 0.02
+
+
 def test_a_run_stores_and_exports_its_logarithms():
     x = torch.randn(160, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     y = torch.stack([(x[:, 0].abs() + x[:, 1].sign() / 2).exp(), x[:, 2].sin()], 1)

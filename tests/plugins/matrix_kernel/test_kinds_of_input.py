@@ -72,7 +72,7 @@ def test_a_categorical_of_numbers_is_read_as_one_of_text():
 @pytest.mark.parametrize(
     ("name", "cells", "why"),
     [
-        ("who", [*X.index], "another text"),
+        ("who", [*X.index], "a different text"),
         ("gone", np.nan, "empty in every"),
         ("Unnamed: 0", 0.5, "no header"),
     ],

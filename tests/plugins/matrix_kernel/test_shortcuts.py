@@ -241,6 +241,10 @@ def test_group_members_forgive_letter_case_where_that_is_no_guess():
     assert group_columns("g", ["temp", "AB", 0, "v_*"], names) == [0, 4, 1]
     assert group_columns("g", "t*", names) == [0]
     assert group_columns("g", [0, 1], names, numbers_name=True) == [5, 1]
-    for member, message in [("Ab", "could be 'ab' or 'AB'"), ("tmp", "Did you mean"), (6, "a column's")]:
+    for member, message in [
+        ("Ab", "could be 'ab' or 'AB'"),
+        ("tmp", "Did you mean"),
+        (6, "no column at that position"),
+    ]:
         with pytest.raises(KernwerkError, match=message):
             group_columns("g", member, names)

@@ -282,7 +282,7 @@ def test_new_levels_new_gaps_and_a_misnamed_target_are_named(kernwerk):
 
 @pytest.mark.slow
 def test_a_baselines_warning_names_no_setting_that_compare_would_refuse(kernwerk):
-    frame = sites([0, 0, 0])
+    frame = sites([0, 0, 0], 200)  # Enough for the kernel to be the stored model, in spite of the outlier.
     frame.loc[7, "y"] = 14
     frame.to_csv("t.csv", index=False)
     finished = kernwerk(LINEAR, "data.group=site baselines=[kernel] stack=false data.fix_typos=false")
