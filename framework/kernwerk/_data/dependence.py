@@ -69,6 +69,8 @@ _RECURRING_WORDS = (
 # Under any other name, subjects are numbered, as p17 is, and are more than the days of a month. None has over
 # so many times the usual rows, as the commonest value of a count has.
 _MIN_UNNAMED_SUBJECTS, _MAX_UNEVENNESS = 32, 5
+# More columns of that kind are coded categories, for which a second model would only double the time.
+_MAX_UNNAMED_COLUMNS = 2
 
 
 @dataclass(frozen=True)
@@ -512,9 +514,10 @@ class _ClusterSearch:
 
     def by_name(self, names: Sequence[str]) -> _Clusters | None:
         """Subjects that share only a name, as a number or as a category with an input for each level."""
-        for columns, is_called_subject in _name_columns(names):
-            labels = self._subjects_in(columns, is_called_subject)
-            if labels is None:
+        found = [(*each, self._subjects_in(*each)) for each in _name_columns(names)]
+        unnamed = sum(not is_called and labels is not None for _, is_called, labels in found)
+        for columns, is_called_subject, labels in found:
+            if labels is None or (unnamed > _MAX_UNNAMED_COLUMNS and not is_called_subject):
                 continue
             is_number = len(columns) == 1
             # The pilot would learn each level's offset from that level's input.

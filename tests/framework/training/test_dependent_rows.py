@@ -101,6 +101,13 @@ def test_subjects_that_share_only_a_name_are_held_out_and_categories_are_not(col
     assert train.isdisjoint(test) == are_subjects
 
 
+@pytest.mark.parametrize(("column", "are_subjects"), [("a", False), ("patient", True)])
+def test_among_several_coded_categories_only_a_name_shows_subjects(column, are_subjects):
+    frame, random = named_rows(column, int, TRAINED), np.random.default_rng(1)
+    inputs = frame[[column, "x"]].assign(b=random.permutation(TRAINED), c=random.permutation(TRAINED))
+    assert (Dependence.of(split_of(inputs, frame.y), names=[*inputs]) is not None) == are_subjects
+
+
 def test_a_curve_in_a_whole_number_names_no_subjects():
     frame = named_rows("dose", int, TRAINED)
     assert (
