@@ -41,7 +41,7 @@ from kernwerk._tables.context import (
 )
 from kernwerk._tables.conversion import convert, prepare_column
 from kernwerk._tables.delimited import read_delimited
-from kernwerk._tables.layout import find_summaries
+from kernwerk._tables.summaries import find_summaries
 
 # pandas warns at each change to a frame that has more blocks than this.
 _MAX_BLOCKS = 90
