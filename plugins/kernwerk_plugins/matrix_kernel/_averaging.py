@@ -37,9 +37,6 @@ from kernwerk_plugins.matrix_kernel._problem import (
 from kernwerk_plugins.matrix_kernel._selection import Validation
 from kernwerk_plugins.matrix_kernel._targets import LogTargets, column_medians
 
-#: The fits of an average, in the order of its shares.
-CANDIDATE_NAMES = ("block descent", "linear", "Laplacian, learned metric", "Matérn, learned metric")
-
 # Fewer rows cannot choose among candidates.
 _MIN_ROWS = 12
 # An eigendecomposition of more rows takes seconds, and one is needed for each candidate.

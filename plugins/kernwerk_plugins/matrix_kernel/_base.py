@@ -27,7 +27,6 @@ from kernwerk import (
     clip_mistyped,
 )
 from kernwerk.utils import check_settings, permutation
-from kernwerk_plugins.matrix_kernel._averaging import CANDIDATE_NAMES
 from kernwerk_plugins.matrix_kernel._dictionary import is_default, make_terms, twin
 from kernwerk_plugins.matrix_kernel._expansion import Expansion, column_importances, correlation, subsample
 from kernwerk_plugins.matrix_kernel._grams import Shard
@@ -50,7 +49,6 @@ from kernwerk_plugins.matrix_kernel._problem import (
 from kernwerk_plugins.matrix_kernel._selection import block_folds, drop_rows
 from kernwerk_plugins.matrix_kernel._targets import CurveBasis
 from kernwerk_plugins.matrix_kernel._transforms import (
-    MEMBER_NAMES,
     TransformedExpansion,
     Transforms,
     make_learner,
@@ -416,9 +414,7 @@ class MatrixKernelEstimator(FitSettings, BaseEstimator):
 
     @property
     def shares_(self) -> pd.DataFrame:
-        names = (
-            MEMBER_NAMES if isinstance(self._models[0].expansion, TransformedExpansion) else CANDIDATE_NAMES
-        )
+        names = self._models[0].expansion.member_names
         return pd.DataFrame(self._shares, names[: len(self._shares)], self._output_names)
 
     @property

@@ -33,6 +33,13 @@ class Solution(NamedTuple):
 class Expansion(nn.Module):
     """The dictionary's expansion plus the candidates', in float64 as coefficients can be large and cancel."""
 
+    #: The fits of an average, in the order of its shares.
+    member_names: tuple[str, ...] = (
+        "block descent",
+        "linear",
+        "Laplacian, learned metric",
+        "Matérn, learned metric",
+    )
     rows: Tensor
     weights: Tensor
 

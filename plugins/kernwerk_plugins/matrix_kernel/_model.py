@@ -23,7 +23,6 @@ from kernwerk import (
 )
 from kernwerk.report import Bars, Block, HeatMap, Lines, Note
 from kernwerk.utils import check_settings
-from kernwerk_plugins.matrix_kernel._averaging import CANDIDATE_NAMES
 from kernwerk_plugins.matrix_kernel._blocks import closed_form
 from kernwerk_plugins.matrix_kernel._dictionary import (
     WHOLE,
@@ -47,7 +46,6 @@ from kernwerk_plugins.matrix_kernel._problem import FitSettings, TrainingData, t
 from kernwerk_plugins.matrix_kernel._selection import block_folds
 from kernwerk_plugins.matrix_kernel._targets import interpolation
 from kernwerk_plugins.matrix_kernel._transforms import (
-    MEMBER_NAMES,
     TransformedExpansion,
     Transforms,
     TransformsSetting,
@@ -420,7 +418,7 @@ class BlockDescent(FitSettings, Solver):
         shares = self._learner.targets.output_shares()
         if shares is None:
             return []
-        names = MEMBER_NAMES if isinstance(self._model.expansion, TransformedExpansion) else CANDIDATE_NAMES
+        names = self._model.expansion.member_names
         note = (
             "The prediction is an average of these fits, weighted by their held-out errors. The kernel "
             "weights, the output kernel and the other plots describe only the first fit."

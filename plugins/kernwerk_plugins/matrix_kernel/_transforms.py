@@ -33,8 +33,6 @@ from kernwerk_plugins.matrix_kernel._targets import OutputKernel, Targets, prepa
 
 TransformsSetting = Sequence[Callable[..., Any]] | Literal["shift"]
 
-#: The fits of an average with transforms, in the order of its shares.
-MEMBER_NAMES = ("with transforms", "without transforms")
 # How `Encoding` names the inputs that hold a date's place in a day, a week or a year.
 _PHASE = re.compile(r" \((sin|cos)\)$")
 
@@ -156,6 +154,7 @@ class TransformedExpansion(Expansion):
     `names` are those of the transforms' results, and the other arguments are as for `make_terms`.
     """
 
+    member_names = ("with transforms", "without transforms")
     #: (outputs,), or empty without an average.
     plain_shares: Tensor
 
